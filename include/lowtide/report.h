@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lowtide/budget_error.h"
+#include "lowtide/graph.h"
+#include "lowtide/placement.h"
+#include "lowtide/plan.h"
+
+namespace lowtide {
+
+// A tensor that the backward pass needs, and what became of it.
+struct SavedTensor {
+  std::string name;
+  std::string module;
+  std::string op;
+  std::int64_t bytes = 0;
+  Placement placement = Placement::device;
+};
+
+// The latest step of a run. What was not measured is empty.
+struct Report {
+  std::optional<std::int64_t> budget_bytes;
+  std::int64_t peak_bytes = 0;
+  std::optional<std::int64_t> predicted_peak_bytes;  // By the plan, if the step followed one.
+  std::vector<MemoryPart> parts;                     // What the peak consists of.
+
+  std::int64_t kept_bytes = 0;
+  std::int64_t recomputed_bytes = 0;
+  std::int64_t offloaded_bytes = 0;
+
+  std::optional<double> step_seconds;
+  std::optional<double> recompute_seconds;
+  std::optional<double> wait_seconds;            // For transfers.
+  std::optional<double> write_bytes_per_second;  // Offloaded bytes over the step's time.
+
+  std::int64_t steps = 0;     // How many steps have run so far.
+  std::int64_t searches = 0;  // How often the planner has run so far.
+  std::vector<SavedTensor> tensors;
+  std::vector<std::string> notes;  // Whole sentences: what the user should know or change.
+
+  Graph graph;
+  Plan plan;  // For `graph`.
+
+  [[nodiscard]] std::string to_string() const;
+  // The file's ending chooses the view: .html, .json or .txt.
+  void save(const std::filesystem::path& path) const;
+};
+
+}  // namespace lowtide

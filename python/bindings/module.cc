@@ -1,0 +1,12 @@
+#include <nanobind/nanobind.h>
+
+namespace lowtide::python {
+
+void bind_base(nanobind::module_& module);
+
+}  // namespace lowtide::python
+
+NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
+  using namespace lowtide::python;
+  bind_base(module);
+}

@@ -1,0 +1,17 @@
+"""Train a neural network inside a memory budget.
+
+`lowtide.torch` and `lowtide.jax` are imported on first use, so that each needs only its own framework.
+"""
+
+import importlib
+from types import ModuleType
+
+from lowtide._errors import BudgetError
+
+__all__ = ["BudgetError"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("jax", "policies", "torch"):
+        return importlib.import_module(f"lowtide.{name}")
+    raise AttributeError(f"module 'lowtide' has no attribute {name!r}")

@@ -1,0 +1,17 @@
+find_package(GTest REQUIRED)
+find_package(rapidcheck REQUIRED)
+
+# One program per folder that holds *_test.cc files. A folder with other needs has its own CMakeLists.txt.
+file(GLOB folders LIST_DIRECTORIES true RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" CONFIGURE_DEPENDS *)
+foreach(folder IN LISTS folders)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*_test.cc)
+  if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt")
+    add_subdirectory(${folder})
+  elseif(sources)
+    add_executable(${folder}_test ${sources})
+    target_include_directories(${folder}_test PRIVATE .)
+    target_compile_definitions(${folder}_test PRIVATE LOWTIDE_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
+    target_link_libraries(${folder}_test PRIVATE lowtide::core GTest::gmock GTest::gtest_main rapidcheck)
+    add_test(NAME ${folder} COMMAND ${folder}_test)
+  endif()
+endforeach()
