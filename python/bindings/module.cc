@@ -3,10 +3,12 @@
 namespace lowtide::python {
 
 void bind_base(nanobind::module_& module);
+void bind_policy(nanobind::module_& module);
 
 }  // namespace lowtide::python
 
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace lowtide::python;
   bind_base(module);
+  bind_policy(module);
 }
