@@ -33,7 +33,7 @@ target_include_directories(
 target_link_libraries(
   lowtide_core
   PUBLIC Threads::Threads
-  PRIVATE nlohmann_json::nlohmann_json protozero)
+  PRIVATE nlohmann_json::nlohmann_json protozero ZLIB::ZLIB)
 
 if(SKBUILD)
   add_subdirectory(python/bindings)
