@@ -29,10 +29,18 @@ struct Simulation {
   double rerun_seconds = 0;
   double stall_seconds = 0;
   std::vector<SimulatedStep> steps;
-  std::vector<Lifetime> lifetimes;  // Of all values but the pinned ones.
+  std::vector<Lifetime> lifetimes;  // Of all values but pinned ones and views, in the order in which they start.
 };
 
-// Plays a plan. Throws std::invalid_argument, with the step, for one that is not valid for the graph.
+// Plays a plan. A copy is queued on its link when compute reaches its step. Compute waits for a prefetch before the
+// first step that reads it, and for an offload at the end of the value's stay, so memory does not depend on timing.
+// Throws std::invalid_argument, with the step, for one that is not valid for the graph.
 [[nodiscard]] Simulation simulate(const Graph& graph, const Plan& plan);
+
+// The values in memory during a step, pinned ones and views aside, largest first.
+[[nodiscard]] std::vector<ValueId> alive_at(const Graph& graph, const Simulation& simulation, std::int32_t step);
+
+// Every op once, in the listed order.
+[[nodiscard]] Plan plain_plan(const Graph& graph);
 
 }  // namespace lowtide

@@ -3,6 +3,8 @@
 namespace lowtide::python {
 
 void bind_base(nanobind::module_& module);
+void bind_graph(nanobind::module_& module);
+void bind_planner(nanobind::module_& module);
 void bind_policy(nanobind::module_& module);
 void bind_cost(nanobind::module_& module);
 void bind_module_tree(nanobind::module_& module);
@@ -13,6 +15,8 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace lowtide::python;
   bind_base(module);
   bind_policy(module);
+  bind_graph(module);
+  bind_planner(module);
   bind_cost(module);
   bind_module_tree(module);
 }

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <optional>
+
+#include "planner/schedule.h"
+
+namespace lowtide::planner {
+
+// What a search may spend, and what it has spent.
+struct Effort {
+  std::int64_t work = 0;  // In the units of Schedule::work().
+  const std::atomic<bool>* stop = nullptr;
+  std::int64_t moves = 0;
+
+  [[nodiscard]] bool stopped() const { return stop != nullptr && stop->load(std::memory_order_relaxed); }
+};
+
+// The listed order, with the placements that the user has fixed carried out.
+[[nodiscard]] Sequence starting_sequence(const Problem& problem);
+
+// The fastest sequence found within the budget, if any. It ends early at one that adds only `enough_seconds`.
+[[nodiscard]] std::optional<Sequence> fastest_within(const Problem& problem, const Sequence& start,
+                                                     std::int64_t budget_bytes, double enough_seconds, Effort& effort);
+
+// The sequence with the lowest peak found, among those of a sane length.
+[[nodiscard]] Sequence smallest(const Problem& problem, const Sequence& start, std::int64_t floor_bytes,
+                                Effort& effort);
+
+}  // namespace lowtide::planner
