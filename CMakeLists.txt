@@ -35,6 +35,8 @@ target_link_libraries(
   PUBLIC Threads::Threads
   PRIVATE nlohmann_json::nlohmann_json protozero ZLIB::ZLIB)
 
+include(cmake/report_page.cmake)
+
 if(SKBUILD)
   add_subdirectory(python/bindings)
 endif()

@@ -47,7 +47,7 @@ struct Report {
   Plan plan;  // For `graph`.
 
   [[nodiscard]] std::string to_string() const;
-  // The file's ending chooses the view: .html, .json or .txt.
+  // The file's ending chooses the view: .html, .trace.json (for Perfetto), .json or .txt.
   void save(const std::filesystem::path& path) const;
 };
 

@@ -8,6 +8,7 @@ void bind_planner(nanobind::module_& module);
 void bind_policy(nanobind::module_& module);
 void bind_cost(nanobind::module_& module);
 void bind_module_tree(nanobind::module_& module);
+void bind_report(nanobind::module_& module);
 
 }  // namespace lowtide::python
 
@@ -19,4 +20,5 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_planner(module);
   bind_cost(module);
   bind_module_tree(module);
+  bind_report(module);
 }

@@ -1,0 +1,33 @@
+#pragma once
+
+// Other ways to run a report's step, and what they suggest.
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "lowtide/report.h"
+#include "report/timeline.h"
+
+namespace lowtide {
+
+// Simulated. Bytes include the timeline's `outside_bytes`, so that they compare with the budget.
+struct Choice {
+  std::string name;
+  std::int64_t peak_bytes = 0;
+  double seconds = 0;
+};
+
+struct Choices {
+  Choice current;
+  Choice plain;
+  std::vector<Choice> planned;  // By a short search for each of some budgets, from the most memory to the least.
+  std::vector<Choice> presets;  // If the graph names its blocks' inputs. Presets that act alike share one entry.
+};
+
+[[nodiscard]] Choices find_choices(const Report& report, const Timeline& timeline);
+
+// Whole sentences on what to change next.
+[[nodiscard]] std::vector<std::string> advise(const Report& report, const Timeline& timeline, const Choices& choices);
+
+}  // namespace lowtide

@@ -1,0 +1,20 @@
+#pragma once
+
+// The rows that the text view and the page both show.
+
+#include <cstddef>
+#include <vector>
+
+#include "lowtide/report.h"
+#include "report/table.h"
+
+namespace lowtide {
+
+// Pairs of a label and a figure, for what the report knows.
+[[nodiscard]] std::vector<Row> summary_rows(const Report& report);
+
+// A heading, then at most `limit` rows, the most bytes first. If there are more tensors than that, those that differ
+// only in the numbers in their paths share a row, and a last row adds up what is left.
+[[nodiscard]] std::vector<Row> tensor_rows(const std::vector<SavedTensor>& tensors, std::size_t limit);
+
+}  // namespace lowtide
