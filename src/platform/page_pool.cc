@@ -1,0 +1,183 @@
+#include "platform/page_pool.h"
+
+#include <algorithm>
+
+#include "platform/pages.h"
+#include "platform/process.h"
+
+namespace lowtide::platform {
+namespace {
+
+// Small blocks are cheap to keep and dear to move, so this many of their bytes stay whole while there is room.
+constexpr std::int64_t small_slack_bytes = std::int64_t{16} << 20;
+// Without a limit, a block above this size may be address space that its owner never touches.
+constexpr std::size_t largest_populated_bytes = std::size_t{1} << 30;
+
+std::size_t huge_part(std::size_t bytes) { return bytes / huge_page_bytes * huge_page_bytes; }
+
+}  // namespace
+
+PagePool::~PagePool() { unmap_free(unlimited); }
+
+std::size_t PagePool::footprint(std::size_t bytes) {
+  return bytes < smallest_block_bytes ? bytes : round_up(bytes, page_bytes());
+}
+
+void* PagePool::allocate(std::size_t bytes, std::int64_t room_bytes) {
+  bytes = round_up(bytes, page_bytes());
+  const std::lock_guard lock(mutex_);
+  Block block;
+  if (take_whole(bytes, block)) {
+    if (room_bytes < 0) unmap_free(-room_bytes);
+  } else if (!build(bytes, room_bytes, block)) {
+    return nullptr;
+  }
+  live_bytes_ += static_cast<std::int64_t>(bytes);
+  char* start = block.start;
+  live_.emplace(start, std::move(block));
+  return start;
+}
+
+bool PagePool::release(void* pointer) {
+  if (reinterpret_cast<std::uintptr_t>(pointer) % page_bytes() != 0) return false;
+  const std::lock_guard lock(mutex_);
+  auto node = live_.extract(pointer);
+  if (!node) return false;
+  Block& block = node.mapped();
+  live_bytes_ -= static_cast<std::int64_t>(block.bytes);
+  if (caching_ && block.resident) {
+    count_free(block, 1);
+    auto& same_size = whole_by_size_[block.bytes];
+    same_size.push_back(whole_.insert(whole_.end(), std::move(block)));
+  } else {
+    pieces_ -= block.pieces.size();
+    unmap_pages(block.start, block.bytes);
+  }
+  return true;
+}
+
+void PagePool::give_back(std::int64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  unmap_free(bytes);
+}
+
+void PagePool::set_caching(bool caching) {
+  const std::lock_guard lock(mutex_);
+  caching_ = caching;
+  if (!caching) unmap_free(unlimited);
+}
+
+// The block freed last is the likeliest to be in the processor's cache.
+bool PagePool::take_whole(std::size_t bytes, Block& block) {
+  const auto found = whole_by_size_.find(bytes);
+  if (found == whole_by_size_.end()) return false;
+  block = std::move(*found->second.back());
+  whole_.erase(found->second.back());
+  found->second.pop_back();
+  if (found->second.empty()) whole_by_size_.erase(found);
+  count_free(block, -1);
+  return true;
+}
+
+bool PagePool::build(std::size_t bytes, std::int64_t room_bytes, Block& block) {
+  block.start = map_pages(bytes);
+  if (!block.start) {
+    unmap_free(unlimited);
+    block.start = map_pages(bytes);
+    if (!block.start) return false;
+  }
+  block.bytes = bytes;
+  block.resident = room_bytes != unlimited || bytes <= largest_populated_bytes;
+
+  const std::size_t head = huge_part(bytes);
+  std::array<Piece, 2> fresh{Piece{block.start, head, true}, Piece{block.start + head, bytes - head, false}};
+  std::int64_t fresh_bytes = 0;
+  for (Piece& part : fresh) {
+    const bool reuse = part.huge || free_bytes_[0] > small_slack_bytes ||
+                       room_bytes < fresh_bytes + static_cast<std::int64_t>(part.bytes);
+    const std::size_t moved = reuse ? stitch(block, part.start, part.bytes, part.huge) : 0;
+    part.start += moved;
+    part.bytes -= moved;
+    fresh_bytes += static_cast<std::int64_t>(part.bytes);
+  }
+  if (pieces_ >= most_pieces_) room_bytes = std::min<std::int64_t>(room_bytes, 0);
+  if (fresh_bytes > room_bytes) unmap_free(fresh_bytes - room_bytes);
+
+  // Free bytes must be resident bytes, or they could not be subtracted from what the system reports.
+  for (const Piece& part : fresh) {
+    if (part.bytes == 0) continue;
+    block.pieces.push_back(part);
+    ++pieces_;
+    if (!block.resident) continue;
+    const std::int64_t before = thread_faulted_bytes();
+    populate_pages(part.start, part.bytes);
+    faulted_bytes_ += thread_faulted_bytes() - before;
+  }
+  return true;
+}
+
+// Moves free pages to the front of a range, and returns how many bytes that has covered.
+std::size_t PagePool::stitch(Block& block, char* start, std::size_t bytes, bool huge) {
+  std::vector<Piece>& loose = loose_[huge];
+  std::size_t done = 0;
+  while (done < bytes && pieces_ < most_pieces_ && (!loose.empty() || loosen(huge))) {
+    Piece& donor = loose.back();
+    const std::size_t size = std::min(donor.bytes, bytes - done);
+    // Crumbs are given up, or mappings would multiply.
+    if (donor.bytes < smallest_block_bytes && size < bytes - done) {
+      unmap_pages(donor.start, size);
+    } else if (move_pages(donor.start, start + done, size)) {
+      block.pieces.push_back({start + done, size, huge});
+      ++pieces_;
+      done += size;
+    }
+    free_bytes_[huge] -= static_cast<std::int64_t>(size);
+    donor.start += size;
+    donor.bytes -= size;
+    if (donor.bytes == 0) {
+      loose.pop_back();
+      --pieces_;
+    }
+  }
+  return done;
+}
+
+// Takes apart the oldest free block that has pages of this size.
+bool PagePool::loosen(bool huge) {
+  if (free_bytes_[huge] == 0) return false;
+  const auto block = std::ranges::find_if(
+      whole_, [&](const Block& free) { return huge ? free.bytes >= huge_page_bytes : free.bytes % huge_page_bytes; });
+  if (block == whole_.end()) return false;
+  for (const Piece& piece : block->pieces) loose_[piece.huge].push_back(piece);
+  const auto same_size = whole_by_size_.find(block->bytes);
+  same_size->second.erase(same_size->second.begin());
+  if (same_size->second.empty()) whole_by_size_.erase(same_size);
+  whole_.erase(block);
+  return true;
+}
+
+void PagePool::count_free(const Block& block, int sign) {
+  free_bytes_[1] += sign * static_cast<std::int64_t>(huge_part(block.bytes));
+  free_bytes_[0] += sign * static_cast<std::int64_t>(block.bytes % huge_page_bytes);
+}
+
+void PagePool::unmap_free(std::int64_t bytes) {
+  for (const bool huge : {true, false}) {
+    std::vector<Piece>& loose = loose_[huge];
+    while (bytes > 0 && (!loose.empty() || loosen(huge))) {
+      Piece& piece = loose.back();
+      const std::size_t wanted = std::min(piece.bytes, static_cast<std::size_t>(bytes));
+      const std::size_t size = huge ? round_up(wanted, huge_page_bytes) : piece.bytes;
+      piece.bytes -= size;
+      unmap_pages(piece.start + piece.bytes, size);
+      free_bytes_[huge] -= static_cast<std::int64_t>(size);
+      bytes -= static_cast<std::int64_t>(size);
+      if (piece.bytes == 0) {
+        loose.pop_back();
+        --pieces_;
+      }
+    }
+  }
+}
+
+}  // namespace lowtide::platform

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+
+// What the operating system says about this process's memory.
+namespace lowtide::platform {
+
+// VmRSS. Costs a few microseconds.
+[[nodiscard]] std::int64_t resident_bytes();
+
+// VmHWM.
+[[nodiscard]] std::int64_t peak_resident_bytes();
+
+// Bytes of small pages that the process, or this thread alone, has faulted in so far.
+[[nodiscard]] std::int64_t faulted_bytes();
+[[nodiscard]] std::int64_t thread_faulted_bytes();
+
+// Free RAM under the control group's limit, divided among the ranks that torchrun has started on this machine.
+[[nodiscard]] std::int64_t free_memory_share();
+
+// Gives malloc's free pages back to the system.
+void trim_heap();
+
+}  // namespace lowtide::platform

@@ -1,0 +1,130 @@
+#include "platform/spill_file.h"
+
+#include <algorithm>
+#include <chrono>
+#include <stdexcept>
+#include <system_error>
+
+#include "base/checksum.h"
+#include "platform/pages.h"
+
+namespace lowtide::platform {
+namespace {
+
+constexpr double latency_seconds = 2e-4;
+constexpr double usable_share = 0.9;
+
+std::int64_t length(std::size_t bytes) { return static_cast<std::int64_t>(round_up(bytes, DirectFile::block_bytes)); }
+
+}  // namespace
+
+SpillFile::Lane::Lane() : thread_([this](const std::stop_token& stop) { serve(stop); }) {}
+
+std::future<void> SpillFile::Lane::push(std::size_t bytes, std::function<void()> copy) {
+  std::packaged_task<void()> task([this, bytes, copy = std::move(copy)] {
+    const auto start = std::chrono::steady_clock::now();
+    copy();
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    const std::lock_guard lock(mutex_);
+    bytes_ += static_cast<double>(bytes);
+    seconds_ += std::max(taken.count() - latency_seconds, taken.count() / 2);
+  });
+  std::future<void> done = task.get_future();
+  const std::lock_guard lock(mutex_);
+  queue_.push_back(std::move(task));
+  wake_.notify_one();
+  return done;
+}
+
+double SpillFile::Lane::bytes_per_second() const {
+  const std::lock_guard lock(mutex_);
+  return bytes_ / seconds_;
+}
+
+void SpillFile::Lane::serve(const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  while (wake_.wait(lock, stop, [this] { return !queue_.empty(); })) {
+    std::packaged_task<void()> task = std::move(queue_.front());
+    queue_.pop_front();
+    lock.unlock();
+    task();
+    lock.lock();
+  }
+}
+
+SpillFile::SpillFile(std::filesystem::path folder) : folder_(std::move(folder)), file_(folder_) {}
+
+SpillFile::Extent SpillFile::reserve(std::size_t bytes) {
+  const std::int64_t size = length(bytes);
+  const std::lock_guard lock(mutex_);
+  const auto gap = std::ranges::find_if(gaps_, [&](const auto& free) { return free.second - free.first >= size; });
+  if (gap == gaps_.end()) {
+    end_ += size;
+    longest_ = std::max(longest_, end_);
+    return {end_ - size, bytes};
+  }
+  const auto [start, end] = *gap;
+  gaps_.erase(gap);
+  if (start + size < end) gaps_.emplace(start + size, end);
+  return {start, bytes};
+}
+
+void SpillFile::release(const Extent& extent) {
+  if (extent.bytes == 0) return;
+  std::int64_t start = extent.offset;
+  std::int64_t end = start + length(extent.bytes);
+  const std::lock_guard lock(mutex_);
+  if (const auto next = gaps_.extract(end)) end = next.mapped();
+  if (auto previous = gaps_.lower_bound(start); previous != gaps_.begin() && (--previous)->second == start) {
+    start = previous->first;
+    gaps_.erase(previous);
+  }
+  if (end == end_) {
+    end_ = start;
+  } else {
+    gaps_.emplace(start, end);
+  }
+}
+
+std::future<void> SpillFile::write(Extent& extent, const void* data) {
+  return writer_.push(extent.bytes, [this, &extent, data] {
+    extent.checksum = checksum(data, extent.bytes);
+    try {
+      file_.write(extent.offset, static_cast<const char*>(data), extent.bytes);
+    } catch (const std::system_error& error) {
+      fail("write an activation to", error.what());
+    }
+  });
+}
+
+std::future<void> SpillFile::read(const Extent& extent, void* data) {
+  return reader_.push(extent.bytes, [this, &extent, data] {
+    try {
+      file_.read(extent.offset, static_cast<char*>(data), extent.bytes);
+    } catch (const std::system_error& error) {
+      fail("read an activation back from", error.what());
+    }
+    if (checksum(data, extent.bytes) != extent.checksum) {
+      fail("read an activation back from", "its checksum has changed, so the file is corrupt");
+    }
+  });
+}
+
+Tier SpillFile::tier() const {
+  std::error_code error;
+  const auto space = std::filesystem::space(folder_, error);
+  const std::lock_guard lock(mutex_);
+  return {.name = "disk",
+          .capacity_bytes = longest_ + (error ? 0 : static_cast<std::int64_t>(usable_share * space.available)),
+          .write_bytes_per_second = writer_.bytes_per_second(),
+          .read_bytes_per_second = reader_.bytes_per_second(),
+          .write_latency_seconds = latency_seconds,
+          .read_latency_seconds = latency_seconds};
+}
+
+void SpillFile::fail(const std::string& action, const std::string& cause) const {
+  throw std::runtime_error("lowtide could not " + action + " offload_dir \"" + folder_.string() + "\": " + cause +
+                           ". Check that disk and its free space, or name another folder.");
+}
+
+}  // namespace lowtide::platform
