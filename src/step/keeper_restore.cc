@@ -1,0 +1,162 @@
+// Keeper: how values come back.
+
+#include <algorithm>
+
+#include "step/keeper.h"
+#include "step/stopwatch.h"
+
+namespace lowtide::step {
+namespace {
+
+using Copy = LiveValue::Copy;
+
+constexpr std::int64_t prefetch_window_bytes = 32 << 20;
+constexpr int prefetch_looks = 64;
+
+bool needs_recipe(const LiveValue& value) { return !value.resident && value.copy == Copy::none; }
+
+// The recipes that lead to `target`, in their original order. So replaying them takes no more memory at a time than
+// the forward pass did, which a depth-first order does not promise.
+std::vector<std::shared_ptr<Recipe>> recipes_for(Ledger& ledger, const LiveValue& target) {
+  const std::int64_t mark = ledger.new_visit();
+  std::vector<std::shared_ptr<Recipe>> recipes{target.recipe};
+  target.recipe->visit = mark;
+  for (std::size_t i = 0; i < recipes.size(); ++i) {
+    const Recipe& recipe = *recipes[i];
+    for (const LiveValue* input : recipe.inputs) {
+      if (!needs_recipe(*input) || input->recipe->visit == mark) continue;
+      input->recipe->visit = mark;
+      recipes.push_back(input->recipe);
+    }
+  }
+  std::ranges::sort(recipes, {}, [](const std::shared_ptr<Recipe>& recipe) { return recipe->clock; });
+  return recipes;
+}
+
+}  // namespace
+
+void Keeper::unpack(Save& save) {
+  LiveValue& value = *save.value;
+  Pins pins(ledger_);
+  pins.add(value);
+  cursor_ = save.clock;
+  LiveValue* const read = &value;
+  approach(Trace::unpack_name(), true, {&read, 1});
+  if (needs_recipe(value)) {
+    restore(value, false);
+  } else {
+    fetch(value);
+  }
+  save.unpacked_in = backward_;
+  value.spare = false;
+  if (trace_) trace_->add_unpack(traced(value));
+  if (!guided() || value.placement) prefetch_by_rule();
+  watched_.add(value);
+}
+
+void Keeper::restore(LiveValue& target, bool planned) {
+  const std::vector<std::shared_ptr<Recipe>> recipes = recipes_for(ledger_, target);
+  Pins pins(ledger_);
+  std::vector<LiveValue*> inputs;
+  std::vector<bool> brought;  // Whether the input was out of memory.
+  std::vector<std::size_t> ends;
+  for (const auto& recipe : recipes) {
+    for (LiveValue* input : recipe->inputs) {
+      pins.add(*input);
+      inputs.push_back(input);
+      brought.push_back(!input->resident);
+    }
+    ends.push_back(inputs.size());
+  }
+  pins.add(target);
+
+  std::size_t begin = 0;
+  for (std::size_t i = 0; i < recipes.size(); begin = ends[i++]) {
+    for (std::size_t j = begin; j < ends[i]; ++j) {
+      if (inputs[j]->missing()) prefetch(*inputs[j]);
+    }
+    for (std::size_t j = begin; j < ends[i]; ++j) {
+      fetch(*inputs[j]);
+      if (trace_) trace_->mark_replay_input(traced(*inputs[j]));
+    }
+    std::vector<LiveValue*> made;
+    std::ranges::copy_if(recipes[i]->outputs, std::back_inserter(made), [](LiveValue* v) { return v && v->missing(); });
+    Pins made_pins(ledger_);
+    for (LiveValue* output : made) made_pins.add(*output);
+    rerun(*recipes[i]);
+    made_pins.release_until(made.size());
+    pins.release_until(ends[i]);
+
+    for (std::size_t j = begin; j < ends[i]; ++j) {
+      if (brought[j]) retire(*inputs[j], target);
+    }
+    if (planned && i + 1 == recipes.size()) break;
+    for (LiveValue* output : made) retire(*output, target);
+  }
+}
+
+void Keeper::rerun(Recipe& recipe) {
+  const double waited = transfers_.wait_seconds();
+  const Stopwatch watch;
+  recipe.run();
+  recompute_seconds_ += watch.seconds() - (transfers_.wait_seconds() - waited);
+  for (LiveValue* output : recipe.outputs) {
+    if (!output || !output->missing()) continue;
+    transfers_.note_present(*output);
+    ledger_.arrive(*output);
+    output->spare = false;
+  }
+  if (trace_ && recipe.traced_step == step_) trace_->log(PlanStep::Kind::run, recipe.traced_op);
+}
+
+// Decides about a value that was brought back only on the way to another.
+void Keeper::retire(LiveValue& value, const LiveValue& target) {
+  if (!value.held || value.lent || value.pins > 0 || value.copy == Copy::writing || !value.replaceable()) return;
+  // An inner region that is run only for its result starts again from its inputs when its own turn comes.
+  const bool passed_through = value.placement == Placement::remat && value.region != target.region &&
+                              value.region && value.region->parent && !value.enters;
+  const std::int64_t backward = in_backward_ ? backward_ : Ledger::no_backward;
+  if (passed_through || !(Ledger::awaited(value, backward) || ledger_.needed(value, backward))) drop(value);
+}
+
+void Keeper::fetch(LiveValue& value) {
+  if (value.resident) return;
+  if (value.copy == Copy::stored) {
+    transfers_.start_read(value);
+    if (in_trace(value)) trace_->log(PlanStep::Kind::prefetch, value.traced_value);
+  }
+  transfers_.finish(value);
+}
+
+// Starts a read if there is room for it without evicting anything of use.
+bool Keeper::prefetch(LiveValue& value) {
+  if (value.resident || value.copy != Copy::stored) return true;
+  Pins pins(ledger_);
+  pins.add(value);
+  if (settings_.room_bytes) {
+    const std::int64_t lacking = value.bytes - settings_.room_bytes();
+    if (lacking > 0 && (!guided() || evict(lacking, true) < lacking)) return false;
+  }
+  transfers_.start_read(value);
+  value.spare = false;
+  if (in_trace(value)) trace_->log(PlanStep::Kind::prefetch, value.traced_value);
+  return true;
+}
+
+// The backward pass asks for values in about the reverse of the order in which the forward pass last used them.
+void Keeper::prefetch_by_rule() {
+  std::int64_t ahead = 0;
+  for (const LiveValue* value : transfers_.reading()) ahead += value->bytes;
+  std::pair<std::int64_t, std::int64_t> before{cursor_ + 2, 0};
+  for (int looks = 0; looks < prefetch_looks && ahead < prefetch_window_bytes; ++looks) {
+    auto at = transfers_.absent().lower_bound(before);
+    if (at == transfers_.absent().begin()) return;
+    before = (--at)->first;
+    LiveValue& value = *at->second;
+    if (!Ledger::awaited(value, backward_) && !ledger_.needed(value, backward_)) continue;
+    ahead += value.bytes;
+    if (!prefetch(value)) return;
+  }
+}
+
+}  // namespace lowtide::step

@@ -1,0 +1,199 @@
+#include "step/ledger.h"
+
+#include <algorithm>
+
+namespace lowtide::step {
+namespace {
+
+// The backward pass releases things in the reverse of the order that made them, so search from the end.
+template <typename Item>
+void erase_last(std::vector<Item*>& items, const Item* item) {
+  const auto found = std::find(items.rbegin(), items.rend(), item);
+  if (found != items.rend()) items.erase(std::next(found).base());
+}
+
+}  // namespace
+
+LiveValue& Ledger::add(std::unique_ptr<LiveValue> value) {
+  LiveValue& added = *value;
+  added.slot = values_.insert(values_.end(), std::move(value));
+  added.serial = serial_++;
+  account(added, 1);
+  return added;
+}
+
+std::size_t Ledger::add_input(Recipe& recipe, LiveValue& value) {
+  const auto found = std::ranges::find(recipe.inputs, &value);
+  if (found != recipe.inputs.end()) return found - recipe.inputs.begin();
+  recipe.inputs.push_back(&value);
+  value.readers.push_back(&recipe);
+  hold(value, true);
+  return recipe.inputs.size() - 1;
+}
+
+void Ledger::remove_input(Recipe& recipe, LiveValue& value) {
+  erase_last(recipe.inputs, &value);
+  erase_last(value.readers, &recipe);
+  doubt(value);
+}
+
+void Ledger::add_output(const std::shared_ptr<Recipe>& recipe, LiveValue& value) {
+  cut(value);
+  value.recipe = recipe;
+  recipe->outputs.push_back(&value);
+}
+
+void Ledger::cut(LiveValue& value) {
+  const std::shared_ptr<Recipe> recipe = std::move(value.recipe);
+  if (!recipe) return;
+  std::ranges::replace(recipe->outputs, &value, nullptr);
+  if (std::ranges::all_of(recipe->outputs, [](const LiveValue* output) { return !output; })) withdraw(*recipe);
+}
+
+void Ledger::withdraw(Recipe& recipe) {
+  recipe.valid = false;
+  for (LiveValue* input : recipe.inputs) {
+    erase_last(input->readers, &recipe);
+    doubt(*input);
+  }
+  recipe.inputs.clear();
+}
+
+void Ledger::add_save(LiveValue& value, Save& save) {
+  save.value = &value;
+  value.saves.push_back(&save);
+  hold(value, true);
+  ++saves_;
+}
+
+void Ledger::remove_save(Save& save) {
+  erase_last(save.value->saves, &save);
+  doubt(*save.value);
+  save.value = nullptr;
+  --saves_;
+}
+
+void Ledger::hand_over(LiveValue& from, LiveValue& to, bool calls) {
+  to.saves = std::move(from.saves);
+  from.saves.clear();
+  for (Save* save : to.saves) save->value = &to;
+  std::erase_if(from.readers, [&](Recipe* reader) {
+    if (!calls || !reader->whole_call) return false;
+    std::ranges::replace(reader->inputs, &from, &to);
+    to.readers.push_back(reader);
+    return true;
+  });
+  if (to.wanted()) hold(to, true);
+  doubt(from);
+}
+
+void Ledger::drop(LiveValue& value) {
+  account(value, -1);
+  value.resident = value.held = false;
+  value.forget(!value.saves.empty() && value.copy != LiveValue::Copy::stored);
+  if (!value.replaceable()) lose(value);
+}
+
+void Ledger::lose(LiveValue& value) {
+  std::vector<LiveValue*> lost{&value};
+  while (!lost.empty()) {
+    LiveValue& input = *lost.back();
+    lost.pop_back();
+    while (!input.readers.empty()) {
+      Recipe& reader = *input.readers.back();
+      const std::vector<LiveValue*> outputs = std::move(reader.outputs);
+      withdraw(reader);
+      for (LiveValue* output : outputs) {
+        if (!output) continue;
+        output->recipe.reset();
+        if (!output->resident && output->copy == LiveValue::Copy::none) lost.push_back(output);
+      }
+    }
+  }
+}
+
+void Ledger::arrive(LiveValue& value) {
+  value.resident = value.held = true;
+  account(value, 1);
+}
+
+void Ledger::resize(LiveValue& value, std::int64_t bytes) {
+  account(value, -1);
+  value.bytes = bytes;
+  account(value, 1);
+}
+
+bool Ledger::awaited(const LiveValue& value, std::int64_t backward) {
+  return std::ranges::any_of(value.saves, [&](const Save* save) { return save->unpacked_in != backward; });
+}
+
+bool Ledger::needed(const LiveValue& value, std::int64_t backward) {
+  const std::int64_t mark = new_visit();
+  walk_.assign(1, &value);
+  while (!walk_.empty()) {
+    const LiveValue& input = *walk_.back();
+    walk_.pop_back();
+    for (const Recipe* reader : input.readers) {
+      for (LiveValue* output : reader->outputs) {
+        if (!output || output->resident || output->copy != LiveValue::Copy::none || output->visit == mark) continue;
+        if (awaited(*output, backward)) return true;
+        output->visit = mark;
+        walk_.push_back(output);
+      }
+    }
+  }
+  return false;
+}
+
+void Ledger::doubt(LiveValue& value) {
+  if (value.doubtful) return;
+  value.doubtful = true;
+  doubtful_.push_back(&value);
+}
+
+void Ledger::collect(bool keep_recipes, const std::function<void(LiveValue&)>& before_delete) {
+  while (!doubtful_.empty()) {
+    LiveValue& value = *doubtful_.back();
+    doubtful_.pop_back();
+    value.doubtful = false;
+    if (value.wanted() || value.pins > 0) continue;
+    if (value.listed) {
+      // A copy in flight still needs the memory.
+      if (value.copy == LiveValue::Copy::none || value.copy == LiveValue::Copy::stored) hold(value, false);
+      if (!keep_recipes) cut(value);
+      continue;
+    }
+    before_delete(value);
+    cut(value);
+    account(value, -1);
+    values_.erase(value.slot);
+  }
+}
+
+void Ledger::account(const LiveValue& value, int sign) {
+  if (!value.resident || !value.counts) return;
+  resident_bytes_ += sign * value.bytes;
+  if (value.held && !value.label.parameter) held_bytes_ += sign * value.bytes;
+}
+
+void Ledger::hold(LiveValue& value, bool strongly) {
+  if (!value.resident || value.held == strongly) return;
+  account(value, -1);
+  value.held = strongly;
+  account(value, 1);
+  value.hold(strongly);
+}
+
+void Pins::add(LiveValue& value) {
+  values_.push_back(&value);
+  ++value.pins;
+}
+
+void Pins::release_until(std::size_t count) {
+  for (; released_ < count; ++released_) {
+    LiveValue& value = *values_[released_];
+    if (--value.pins == 0 && !value.wanted()) ledger_.doubt(value);
+  }
+}
+
+}  // namespace lowtide::step
