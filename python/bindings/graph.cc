@@ -19,12 +19,10 @@ namespace {
 using Ids = std::vector<std::int32_t>;
 
 void bind_values(nb::module_& module) {
-  if (!nb::type<Placement>().is_valid()) {
-    nb::enum_<Placement>(module, "Placement")
-        .value("device", Placement::device)
-        .value("offload", Placement::offload)
-        .value("remat", Placement::remat);
-  }
+  nb::enum_<Placement>(module, "Placement")
+      .value("device", Placement::device)
+      .value("offload", Placement::offload)
+      .value("remat", Placement::remat);
   nb::class_<Hold>(module, "Hold")
       .def(nb::init<OpId, OpId>(), "first"_a, "last"_a)
       .def_rw("first", &Hold::first)

@@ -39,6 +39,17 @@ void bind_loops(nb::module_& module) {
         return plan_levels({trips, carry_bytes, forward_seconds, std::move(options)}, budget_bytes);
       },
       "trips"_a, "carry_bytes"_a, "forward_seconds"_a, "options"_a, "budget_bytes"_a);
+  nb::class_<LoopResult>(module, "LoopResult")
+      .def_ro("levels", &LoopResult::levels)
+      .def_ro("body", &LoopResult::body)
+      .def_ro("kept", &LoopResult::kept);
+  module.def(
+      "plan_loop",
+      [](const Loop& loop, std::int64_t budget_bytes, const std::string& order, double effort) {
+        return plan_loop(loop, make_options(budget_bytes, order, effort));
+      },
+      "loop"_a, "budget_bytes"_a, nb::kw_only(), "order"_a = "free", "effort"_a = 1.0,
+      nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace

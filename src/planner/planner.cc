@@ -1,17 +1,39 @@
 #include "lowtide/planner.h"
 
 #include <algorithm>
-#include <cmath>
 #include <stdexcept>
 
 #include "lowtide/simulator.h"
-#include "planner/emit.h"
-#include "planner/search.h"
-#include "planner/tune.h"
+#include "planner/solve.h"
 
 namespace lowtide {
+namespace {
 
-using namespace planner;
+void judge(PlanResult& result, const PlanOptions& options) {
+  result.fits = result.peak_bytes <= options.budget_bytes;
+  if (result.fits && result.seconds <= result.lower_bound_seconds * (1 + 1e-9)) {
+    result.ending = Ending::optimal;
+    result.lower_bound_seconds = result.seconds;
+  } else if (options.stop != nullptr && *options.stop) {
+    result.ending = Ending::stopped;
+  } else {
+    result.ending = options.budget_bytes < result.floor_bytes ? Ending::below_floor : Ending::effort_spent;
+  }
+}
+
+// The figures come from the simulator, not from the search.
+void measure(const Graph& graph, PlanResult& result) {
+  const Simulation simulation = simulate(graph, result.plan);
+  result.peak_bytes = simulation.peak_bytes;
+  result.seconds = simulation.seconds;
+  result.alive_at_peak = alive_at(graph, simulation, simulation.peak_step);
+  const std::vector<PlanStep>& steps = result.plan.steps;
+  const auto run = std::find_if(steps.begin() + simulation.peak_step, steps.end(),
+                                [](const PlanStep& step) { return step.kind == PlanStep::Kind::run; });
+  if (!steps.empty()) result.peak_op = run != steps.end() ? run->id : static_cast<OpId>(graph.ops.size()) - 1;
+}
+
+}  // namespace
 
 std::string_view to_string(Ending ending) {
   switch (ending) {
@@ -21,40 +43,51 @@ std::string_view to_string(Ending ending) {
       return "effort_spent";
     case Ending::below_floor:
       return "below_floor";
-    default:
-      return "stopped";
+    case Ending::stopped:
+      break;
   }
+  return "stopped";
 }
 
 PlanResult plan(const Graph& graph, const PlanOptions& options) {
+  planner::check(options);
   graph.validate();
-  const Problem problem(graph, options.order);
-  PlanResult result{
-      .plain_seconds = problem.plain_seconds, .lower_bound_seconds = problem.plain_seconds, .unmet = problem.unmet};
-  for (OpId op = 0; op < problem.op_count(); ++op) {
-    std::int64_t bytes = problem.pinned_bytes + problem.ops[op].output_bytes + problem.ops[op].workspace_bytes;
-    for (const ValueId value : problem.reads[op]) bytes += problem.values[value].bytes;
-    result.floor_bytes = std::max(result.floor_bytes, bytes);
-  }
-  const auto ops = static_cast<double>(graph.ops.size());
-  Effort effort{static_cast<std::int64_t>(options.effort * std::min(1e9, 2e4 * ops * ops)), options.stop};
-  const Sequence start = starting_sequence(problem);
-  std::optional<Sequence> best;
-  const std::int64_t budget = std::min(options.budget_bytes, 2 * kMaxTotalBytes);
-  if (graph.ops.empty()) best = start;
-  if (!best && budget >= result.floor_bytes) best = fastest_within(problem, start, budget, 0, effort);
-  result.plan = emit(problem, best ? *best : smallest(problem, start, result.floor_bytes, effort));
-  const Simulation simulation = simulate(graph, result.plan);
-  result.peak_bytes = simulation.peak_bytes;
-  result.seconds = simulation.seconds;
-  result.fits = result.peak_bytes <= budget;
-  result.moves = effort.moves;
-  result.alive_at_peak = alive_at(graph, simulation, simulation.peak_step);
-  if (!graph.ops.empty())
-    result.peak_op = result.plan.steps[simulation.peak_step].kind == PlanStep::Kind::run
-                         ? result.plan.steps[simulation.peak_step].id
-                         : 0;
+  const bool loops = std::ranges::any_of(graph.ops, [](const Op& op) { return op.loop.has_value(); });
+  PlanResult result = loops ? planner::solve_with_loops(graph, options)
+                            : planner::solve(planner::Problem(graph, options.order), options);
+  measure(graph, result);
+  judge(result, options);
   return result;
+}
+
+std::vector<FrontierPoint> frontier(const Graph& graph, const PlanOptions& options, int points) {
+  if (points < 2 || points > 1000) throw std::invalid_argument("frontier: points must lie between 2 and 1000");
+  PlanOptions each = options;
+  each.budget_bytes = 0;
+  const std::int64_t lowest = plan(graph, each).peak_bytes;
+  const std::int64_t highest = std::max(lowest, simulate(graph, plain_plan(graph)).peak_bytes);
+  const std::int64_t span = highest - lowest;
+  std::vector<FrontierPoint> found;
+  for (std::int64_t left = points - 1; left >= 0; --left) {
+    each.budget_bytes = lowest + span / (points - 1) * left + span % (points - 1) * left / (points - 1);
+    if (found.empty() || each.budget_bytes < found.back().budget_bytes)
+      found.push_back({each.budget_bytes, plan(graph, each)});
+  }
+  // Searches are noisy, so each budget takes the best of all the plans that fit it.
+  std::vector<FrontierPoint> best = found;
+  for (FrontierPoint& point : best) {
+    PlanResult& result = point.result;
+    const double bound = result.lower_bound_seconds;
+    for (const FrontierPoint& other : found) {
+      const PlanResult& rival = other.result;
+      const bool better = std::tie(rival.seconds, rival.peak_bytes) < std::tie(result.seconds, result.peak_bytes);
+      if (rival.peak_bytes <= point.budget_bytes && (better || result.peak_bytes > point.budget_bytes)) result = rival;
+    }
+    result.lower_bound_seconds = bound;
+    each.budget_bytes = point.budget_bytes;
+    judge(result, each);
+  }
+  return best;
 }
 
 }  // namespace lowtide

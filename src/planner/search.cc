@@ -198,23 +198,34 @@ Sequence starting_sequence(const Problem& problem) {
 }
 
 std::optional<Sequence> fastest_within(const Problem& problem, const Sequence& start, std::int64_t budget_bytes,
-                                       double enough_seconds, Effort& effort) {
+                                       double enough_seconds, std::int64_t work, Effort& effort) {
   std::optional<Sequence> best;
   {
     Annealer annealer(problem, start, budget_bytes, effort);
     annealer.set_enough(enough_seconds);
-    if (problem.order == Order::free) annealer.reorder(effort.work * TUNE(WRE, 0.1));
-    annealer.reach(effort.work * TUNE(WREACH, 0.2));
+    if (problem.order == Order::free) annealer.reorder(work * TUNE(WRE, 0.1));
+    annealer.reach(work * TUNE(WREACH, 0.2));
     const int rounds = TUNE(ROUNDS, 1);
-    for (int round = rounds; round > 0; --round) annealer.anneal((effort.work - annealer.schedule().work()) / round);
-    if (!annealer.best() && annealer.reach(effort.work / 8)) annealer.anneal(effort.work / 8);
+    for (int round = rounds; round > 0; --round) annealer.anneal((work - annealer.schedule().work()) / round);
+    if (!annealer.best() && annealer.reach(work / 8)) annealer.anneal(work / 8);
     best = std::move(annealer.best());
   }
   if (best) best = tidied(problem, *best, budget_bytes, effort);
   return best;
 }
 
-Sequence smallest(const Problem& problem, const Sequence& start, std::int64_t floor_bytes, Effort& effort) {
+std::optional<Sequence> speed_up(const Problem& problem, const Sequence& start, std::int64_t budget_bytes,
+                                 double enough_seconds, std::int64_t work, Effort& effort) {
+  Annealer annealer(problem, start, budget_bytes, effort);
+  if (!annealer.best()) return {};
+  annealer.set_enough(enough_seconds);
+  annealer.reach(0);
+  annealer.anneal(work);
+  return tidied(problem, *annealer.best(), budget_bytes, effort);
+}
+
+Sequence smallest(const Problem& problem, const Sequence& start, std::int64_t floor_bytes, std::int64_t work,
+                  Effort& effort) {
   Annealer annealer(problem, start, std::numeric_limits<std::int64_t>::max() / 2, effort);
   annealer.set_enough(-1);
   std::int64_t reached = annealer.schedule().peak_bytes();
@@ -223,7 +234,7 @@ Sequence smallest(const Problem& problem, const Sequence& start, std::int64_t fl
   for (int round = 0; round < kRounds && reached > failed + 1 && !effort.stopped(); ++round) {
     const std::int64_t target = failed + 1 + (reached - failed - 1) / (round == 0 ? 8 : 3);
     annealer.aim_at(target);
-    if (!annealer.reach(effort.work / kRounds)) failed = target;
+    if (!annealer.reach(work / kRounds)) failed = target;
     if (const std::int64_t peak = annealer.schedule().peak_bytes(); peak < reached) {
       annealer.aim_at(reached = peak);
     }

@@ -8,9 +8,8 @@
 
 namespace lowtide::planner {
 
-// What a search may spend, and what it has spent.
+// What the searches of one call share. Each is given its own `work`, in the units of Schedule::work().
 struct Effort {
-  std::int64_t work = 0;  // In the units of Schedule::work().
   const std::atomic<bool>* stop = nullptr;
   std::int64_t moves = 0;
 
@@ -22,10 +21,15 @@ struct Effort {
 
 // The fastest sequence found within the budget, if any. It ends early at one that adds only `enough_seconds`.
 [[nodiscard]] std::optional<Sequence> fastest_within(const Problem& problem, const Sequence& start,
-                                                     std::int64_t budget_bytes, double enough_seconds, Effort& effort);
+                                                     std::int64_t budget_bytes, double enough_seconds,
+                                                     std::int64_t work, Effort& effort);
+
+// The same from a start that must fit already. It gives nothing if the start does not.
+[[nodiscard]] std::optional<Sequence> speed_up(const Problem& problem, const Sequence& start, std::int64_t budget_bytes,
+                                               double enough_seconds, std::int64_t work, Effort& effort);
 
 // The sequence with the lowest peak found, among those of a sane length.
 [[nodiscard]] Sequence smallest(const Problem& problem, const Sequence& start, std::int64_t floor_bytes,
-                                Effort& effort);
+                                std::int64_t work, Effort& effort);
 
 }  // namespace lowtide::planner

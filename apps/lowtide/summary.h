@@ -1,0 +1,23 @@
+#pragma once
+
+#include <CLI/CLI.hpp>
+#include <cstdint>
+#include <string>
+
+#include "graph/json_file.h"
+#include "lowtide/planner.h"
+
+namespace lowtide::cli {
+
+// Adds --order and --effort.
+void add_search_options(CLI::App& command, PlanOptions& options);
+
+// Such as "1.50 KiB (1536 bytes)".
+[[nodiscard]] std::string exact_bytes(std::int64_t bytes);
+
+// How much longer `seconds` is than `base`, such as "+2.50%".
+[[nodiscard]] std::string percent_over(double seconds, double base);
+
+[[nodiscard]] Json result_json(const PlanResult& result, std::int64_t budget_bytes);
+
+}  // namespace lowtide::cli
