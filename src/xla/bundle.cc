@@ -1,0 +1,247 @@
+#include "xla/bundle.h"
+
+#include <zlib.h>
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <stdexcept>
+
+#include "lowtide/bytes.h"
+#include "platform/publish.h"
+
+namespace lowtide::xla {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+constexpr int bundle_version = 1;
+constexpr const char* bundle_format = "lowtide-export";
+constexpr const char* manifest_name = "manifest.json";
+constexpr const char* program_name = "model.jax";
+constexpr const char* options_folder = "compile_options";
+constexpr const char* options_map_name = "compile_options_map.pb";
+constexpr const char* weights_folder = "weights";
+constexpr std::array own_entries = {manifest_name,  program_name,     "model.stablehlo",
+                                    options_folder, options_map_name, weights_folder};
+constexpr std::int64_t largest_parsed_bytes = std::int64_t{64} << 20;
+constexpr int deepest_manifest = 256;
+
+[[noreturn]] void refuse(const fs::path& file, const std::string& problem) {
+  throw std::invalid_argument(file.string() + ": " + problem);
+}
+
+[[noreturn]] void refuse_damage(const fs::path& file, const std::string& problem) {
+  refuse(file, problem + ". Copy or export the bundle again.");
+}
+
+[[noreturn]] void refuse_link(const fs::path& file) {
+  refuse(file, "it is a link, and links in a bundle are not followed. Copy the bundle with cp -rL.");
+}
+
+std::string options_name(const std::string& platform) { return std::string(options_folder) + "/" + platform + ".pb"; }
+
+// `name` comes from the bundle, so it is made sure to be a plain file inside it.
+fs::path file_inside(const fs::path& folder, const fs::path& name) {
+  fs::path path = folder;
+  for (const fs::path& part : name) {
+    if (part == ".." || part.has_root_path()) {
+      refuse(folder / manifest_name, "it lists " + name.string() + ", which is outside the bundle.");
+    }
+    if (fs::is_symlink(path /= part)) refuse_link(path);
+  }
+  if (!fs::is_regular_file(path)) refuse_damage(path, fs::exists(path) ? "it is no plain file" : "it is missing");
+  return path;
+}
+
+std::ifstream open_file(const fs::path& path) {
+  std::ifstream stream(path, std::ios::binary);
+  if (!stream) refuse(path, "it cannot be read: " + std::generic_category().message(errno) + ".");
+  return stream;
+}
+
+std::string read_small_file(const fs::path& path) {
+  if (fs::file_size(path) > largest_parsed_bytes) {
+    refuse_damage(path, "it is larger than the limit of " + format_bytes(largest_parsed_bytes));
+  }
+  std::ifstream stream = open_file(path);
+  return {std::istreambuf_iterator<char>(stream), {}};
+}
+
+void write_file(const fs::path& path, const std::string& bytes) {
+  if (!(std::ofstream(path, std::ios::binary) << bytes << std::flush)) {
+    throw fs::filesystem_error("cannot write", path, {errno, std::generic_category()});
+  }
+}
+
+std::uint32_t checksum(std::string_view bytes, std::uint32_t so_far = 0) {
+  return crc32_z(so_far, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
+}
+
+std::uint32_t file_checksum(const fs::path& path) {
+  std::ifstream stream = open_file(path);
+  std::array<char, 1 << 16> block{};
+  std::uint32_t sum = 0;
+  while (stream.read(block.data(), block.size()).gcount() > 0) {
+    sum = checksum({block.data(), static_cast<std::size_t>(stream.gcount())}, sum);
+  }
+  return sum;
+}
+
+// Writing JSON recurses, so depth is bounded before the checksum is taken.
+bool is_shallower(const json& value, int levels) {
+  if (!value.is_structured()) return true;
+  return levels > 0 &&
+         std::all_of(value.begin(), value.end(), [&](const json& v) { return is_shallower(v, levels - 1); });
+}
+
+json read_manifest(const fs::path& path) {
+  json manifest = json::parse(read_small_file(path));
+  if (!manifest.is_object() || !is_shallower(manifest, deepest_manifest) || manifest["format"] != bundle_format) {
+    refuse(path, "it is not the manifest of a bundle from lowtide.jax.export.");
+  }
+  if (const json& version = manifest.at("version"); version != bundle_version) {
+    refuse(path, "the bundle has version " + version.dump() + ", and this lowtide reads version " +
+                     std::to_string(bundle_version) + ". A newer bundle needs a newer lowtide.");
+  }
+  // The sum is over the content, so that other line endings or indentation do no harm.
+  const json stated = manifest.at("crc32");
+  manifest.erase("crc32");
+  if (stated != checksum(manifest.dump())) refuse_damage(path, "it was altered: its checksum does not match");
+  return manifest;
+}
+
+void check_files(const fs::path& folder, const json& files) {
+  for (const auto& [name, stated] : files.items()) {
+    const fs::path path = file_inside(folder, name);
+    const auto bytes = stated.at("bytes").get<std::uintmax_t>();
+    if (const std::uintmax_t found = fs::file_size(path); found != bytes) {
+      refuse_damage(path, std::string(found < bytes ? "it is cut off" : "it was altered") + ": it has " +
+                              std::to_string(found) + " bytes instead of " + std::to_string(bytes));
+    }
+    if (stated.at("crc32") != file_checksum(path)) refuse_damage(path, "it was altered: its checksum does not match");
+  }
+  // Orbax opens files by its own index, listed or not.
+  const fs::path weights = folder / weights_folder;
+  if (fs::is_symlink(weights)) refuse_link(weights);
+  if (!fs::is_directory(weights)) return;
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(weights)) {
+    if (entry.is_symlink()) refuse_link(entry.path());
+  }
+}
+
+std::vector<ArraySpec> read_arrays(const json& arrays) {
+  std::vector<ArraySpec> specs;
+  for (const json& array : arrays) {
+    ArraySpec spec{array.at("name"), array.at("dtype")};
+    for (const json& size : array.at("shape"))
+      spec.shape.push_back(size.is_string() ? size.get<std::string>() : size.dump());
+    specs.push_back(std::move(spec));
+  }
+  return specs;
+}
+
+Bundle describe(const json& manifest) {
+  const json& signature = manifest.at("signature");
+  Bundle bundle{.manifest = manifest.dump(),
+                .function = manifest.at("function"),
+                .devices = manifest.at("devices"),
+                .params = read_arrays(signature.at("params")),
+                .inputs = read_arrays(signature.at("inputs")),
+                .outputs = read_arrays(signature.at("outputs"))};
+  manifest.at("written_by").get_to(bundle.written_by);
+  manifest.at("platforms").get_to(bundle.platforms);
+  if (manifest.contains("budget")) {
+    manifest["budget"].at("bytes").get_to(bundle.budget_bytes);
+    manifest["budget"].at("verified_peaks").get_to(bundle.verified_peaks);
+  }
+  for (const auto& [name, file] : manifest.at("files").items()) {
+    if (name.starts_with(weights_folder)) bundle.weights_bytes += file.at("bytes").get<std::int64_t>();
+  }
+  return bundle;
+}
+
+fs::path listed_file(const fs::path& folder, const json& manifest, const std::string& name) {
+  if (!manifest.at("files").contains(name)) refuse_damage(folder / manifest_name, "it does not list " + name);
+  return folder / name;
+}
+
+Flags read_flags(const fs::path& path) {
+  const std::string bytes = read_small_file(path);
+  try {
+    return read_compile_options(bytes);
+  } catch (const std::invalid_argument& error) {
+    refuse_damage(path, error.what());
+  }
+}
+
+void write_manifest(const fs::path& folder, const std::string& description) {
+  json manifest = json::parse(description);
+  if (!is_shallower(manifest, deepest_manifest)) throw std::invalid_argument("The arguments are nested too deeply.");
+  manifest["format"] = bundle_format;
+  manifest["version"] = bundle_version;
+  manifest["written_by"]["lowtide"] = LOWTIDE_VERSION;
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
+    if (!entry.is_regular_file()) continue;
+    manifest["files"][entry.path().lexically_relative(folder).generic_string()] = {
+        {"bytes", entry.file_size()}, {"crc32", file_checksum(entry.path())}};
+  }
+  manifest["crc32"] = checksum(manifest.dump());
+  write_file(folder / manifest_name, manifest.dump(1) + "\n");
+}
+
+}  // namespace
+
+void check_destination(const fs::path& path) {
+  if (!fs::exists(path)) return;
+  // A damaged bundle may be replaced too, so the manifest is not parsed.
+  const auto is_there = [&](const char* name) { return fs::exists(path / name); };
+  const bool is_bundle = (is_there(program_name) || is_there(options_map_name)) && is_there(options_folder);
+  if (!fs::is_directory(path) || !(is_bundle || fs::is_empty(path))) {
+    refuse(path, "it exists and is not an exported bundle, so it is not replaced. Choose another path.");
+  }
+}
+
+void publish_bundle(const fs::path& draft, const fs::path& path, const std::string& description,
+                    const BuildOptions& build, const std::map<std::string, Flags>& flags) {
+  fs::create_directory(draft / options_folder);
+  std::map<std::string, std::string> options;
+  for (const auto& [platform, its_flags] : flags) {
+    options[platform] = write_compile_options(build, its_flags);
+    write_file(draft / options_name(platform), options[platform]);
+  }
+  write_file(draft / options_map_name, write_compile_options_map(options));
+  write_manifest(draft, description);
+
+  check_destination(path);
+  std::error_code absent;
+  for (const fs::directory_entry& entry : fs::directory_iterator(path, absent)) {
+    const fs::path name = entry.path().filename();
+    if (std::find(own_entries.begin(), own_entries.end(), name) != own_entries.end()) continue;
+    fs::copy(entry.path(), draft / name, fs::copy_options::recursive | fs::copy_options::copy_symlinks);
+  }
+  platform::publish_folder(draft, path);
+}
+
+Bundle read_bundle(const fs::path& folder) {
+  if (!fs::is_directory(folder)) refuse(folder, "there is no such folder. Give the path that export wrote to.");
+  const fs::path manifest_path = file_inside(folder, manifest_name);
+  try {
+    const json manifest = read_manifest(manifest_path);
+    check_files(folder, manifest.at("files"));
+    listed_file(folder, manifest, program_name);
+    Bundle bundle = describe(manifest);
+    for (const std::string& platform : bundle.platforms) {
+      bundle.flags[platform] = read_flags(listed_file(folder, manifest, options_name(platform)));
+    }
+    return bundle;
+  } catch (const json::exception& error) {
+    // A parse error quotes the bytes last read, which need not be text.
+    const std::string reason = error.what();
+    refuse_damage(manifest_path, "it is cut off or altered: " + reason.substr(0, reason.find("; last read")));
+  }
+}
+
+}  // namespace lowtide::xla

@@ -1,0 +1,12 @@
+add_executable(xla_test compile_options_test.cc flags_test.cc)
+target_link_libraries(xla_test PRIVATE lowtide::core GTest::gmock GTest::gtest_main rapidcheck)
+add_test(NAME xla COMMAND xla_test)
+set_tests_properties(xla PROPERTIES ENVIRONMENT RC_PARAMS=seed=1)
+
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  add_executable(xla_fuzz EXCLUDE_FROM_ALL compile_options_fuzz.cc "${PROJECT_SOURCE_DIR}/src/xla/compile_options.cc")
+  target_include_directories(xla_fuzz PRIVATE "${PROJECT_SOURCE_DIR}/src")
+  target_link_libraries(xla_fuzz PRIVATE protozero)
+  target_compile_options(xla_fuzz PRIVATE -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -UNDEBUG -g1)
+  target_link_options(xla_fuzz PRIVATE -fsanitize=fuzzer,address,undefined)
+endif()
