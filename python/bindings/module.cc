@@ -9,6 +9,7 @@ void bind_policy(nanobind::module_& module);
 void bind_cost(nanobind::module_& module);
 void bind_module_tree(nanobind::module_& module);
 void bind_report(nanobind::module_& module);
+void bind_xla(nanobind::module_& module);
 
 }  // namespace lowtide::python
 
@@ -21,4 +22,5 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_cost(module);
   bind_module_tree(module);
   bind_report(module);
+  bind_xla(module);
 }
