@@ -17,3 +17,4 @@ install(DIRECTORY src DESTINATION ${LOWTIDE_PREFIX}share/lowtide FILES_MATCHING 
 install(DIRECTORY src/runtime DESTINATION ${LOWTIDE_PREFIX}share/lowtide/src)
 install(FILES cmake/lowtide-config.cmake cmake/runtime.cmake ${PROJECT_BINARY_DIR}/lowtide-config-version.cmake
         DESTINATION ${LOWTIDE_PREFIX}lib/cmake/lowtide)
+install(DIRECTORY cmake/first_use DESTINATION ${LOWTIDE_PREFIX}share/lowtide)

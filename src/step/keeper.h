@@ -39,6 +39,7 @@ struct StepRecord {
 // A run of a block that may have to be recomputed as a whole.
 struct Call {
   std::shared_ptr<Recipe> recipe;
+  std::shared_ptr<Region> region;  // The innermost one around its code, if any.
   std::int64_t first_serial = 0;
   std::vector<Save*> saves;  // In the order of packing; null where there is none or it has been released.
 };
@@ -53,6 +54,7 @@ class Keeper {
 
   // Steps and their parts (keeper.cc). Outside a step nothing is traced, and only policies evict.
   void open_step(StepSettings settings);
+  void change_settings(StepSettings settings) { settings_ = std::move(settings); }
   StepRecord close_step(bool completed);
   [[nodiscard]] StepRecord snapshot() const;
   void enter_forward() { ++forwards_; }
@@ -84,14 +86,19 @@ class Keeper {
   void unpack(Save& save);
 
   // Whole calls (keeper_calls.cc). While one is open, use() makes a value from outside an input of it.
-  [[nodiscard]] Call begin_call(std::shared_ptr<Recipe> recipe);
+  [[nodiscard]] Call begin_call(std::shared_ptr<Recipe> recipe, std::shared_ptr<Region> region);
   void use(Call& call, LiveValue& value);
   // Gives the call's saved values its recipe, if their kernels' recipes do not suffice, and returns their places in
   // `call.saves`, in the order of the recipe's outputs.
   std::vector<std::size_t> end_call(Call& call, Symbol name, bool repeatable);
 
   // Memory (keeper_evict.cc). Returns how many bytes have left memory, which may be more or fewer than asked.
-  std::int64_t free_memory(std::int64_t bytes);
+  enum class Reach : std::uint8_t {
+    spare,  // Only what a plan or a policy is done with.
+    cheap,  // Also what can be had again.
+    all,    // Also what others would be recomputed from.
+  };
+  std::int64_t free_memory(std::int64_t bytes, Reach reach = Reach::all);
   // Notices what has been released, and deletes what is no longer of use.
   void tidy(bool thorough = false);
 
@@ -118,8 +125,8 @@ class Keeper {
   void let_go(LiveValue& value);
   void drop(LiveValue& value);
   void start_write(LiveValue& value);
-  std::int64_t evict(std::int64_t bytes, bool spare_only);
-  void evict_ranked(const std::vector<Victim>& victims, std::int64_t bytes, bool spare_only);
+  std::int64_t evict(std::int64_t bytes, Reach reach);
+  void evict_ranked(const std::vector<Victim>& victims, std::int64_t bytes, Reach reach);
   [[nodiscard]] Outlook outlook() const;
 
   // keeper_restore.cc

@@ -12,13 +12,15 @@ constexpr double opaque_share = 0.1;
 
 }  // namespace
 
-Call Keeper::begin_call(std::shared_ptr<Recipe> recipe) {
+Call Keeper::begin_call(std::shared_ptr<Recipe> recipe, std::shared_ptr<Region> region) {
   recipe->whole_call = true;
-  return {std::move(recipe), ledger_.next_serial(), {}};
+  return {std::move(recipe), std::move(region), ledger_.next_serial(), {}};
 }
 
 void Keeper::use(Call& call, LiveValue& value) {
-  if (call.recipe->valid && value.serial < call.first_serial) ledger_.add_input(*call.recipe, value);
+  if (!call.recipe->valid || value.serial >= call.first_serial) return;
+  ledger_.add_input(*call.recipe, value);
+  note_reader(value, call.region);
 }
 
 std::vector<std::size_t> Keeper::end_call(Call& call, Symbol name, bool repeatable) {
@@ -32,7 +34,6 @@ std::vector<std::size_t> Keeper::end_call(Call& call, Symbol name, bool repeatab
   for (std::size_t i = 0; repeatable && i < call.saves.size(); ++i) {
     LiveValue* value = call.saves[i] ? call.saves[i]->value : nullptr;
     if (!value || value->serial < call.first_serial || value->lent || value->visit == mark) continue;
-    if (std::ranges::count(recipe.inputs, value) > 0) continue;
     value->visit = mark;
     places.push_back(i);
     outputs.push_back(value);
@@ -72,6 +73,12 @@ std::vector<std::size_t> Keeper::end_call(Call& call, Symbol name, bool repeatab
       trace_->release(output->traced_value);
       trace_->mark_saved(output->traced_value);
       if (!output->resident) trace_->set_fate(output->traced_value, output->store ? Placement::offload : Placement::remat);
+    }
+    // What an unseen kernel has made has passed for an input of the region so far.
+    if (call.region && !output->origin) {
+      output->origin = output->region = call.region;
+      output->enters.reset();
+      output->placement = place(*output, settings_.budget_bytes.has_value());
     }
     if (output->placement && output->held) apply_placement(*output);
   }

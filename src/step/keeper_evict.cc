@@ -159,10 +159,10 @@ Outlook Keeper::outlook() const {
   return outlook;
 }
 
-std::int64_t Keeper::free_memory(std::int64_t bytes) {
+std::int64_t Keeper::free_memory(std::int64_t bytes, Reach reach) {
   pressed_ = true;
   relaxed_ = false;
-  std::int64_t freed = evict(bytes, false);
+  std::int64_t freed = evict(bytes, reach);
   if (freed > 0) return freed;
   // All that is left is what is being prefetched.
   for (LiveValue* value : std::vector(transfers_.reading())) {
@@ -174,23 +174,23 @@ std::int64_t Keeper::free_memory(std::int64_t bytes) {
   return freed;
 }
 
-std::int64_t Keeper::evict(std::int64_t bytes, bool spare_only) {
+std::int64_t Keeper::evict(std::int64_t bytes, Reach reach) {
   const std::int64_t held_before = ledger_.held_bytes();
   tidy(true);
   const std::int64_t tidied = held_before - ledger_.held_bytes();
-  if (tidied > 0 && !spare_only) return tidied;
+  if (tidied > 0 && reach != Reach::spare) return tidied;
   const std::int64_t dropped_before = dropped_bytes_;
   // A failed write frees nothing, but changes what the rule chooses.
   for (bool again = true; again;) {
     const bool sound = transfers_.failure().empty();
-    evict_ranked(rank_victims(ledger_, outlook()), bytes, spare_only);
+    evict_ranked(rank_victims(ledger_, outlook()), bytes, reach);
     again = sound && !transfers_.failure().empty() && dropped_bytes_ == dropped_before;
   }
   collect();
   return tidied + dropped_bytes_ - dropped_before;
 }
 
-void Keeper::evict_ranked(const std::vector<Victim>& victims, std::int64_t bytes, bool spare_only) {
+void Keeper::evict_ranked(const std::vector<Victim>& victims, std::int64_t bytes, Reach reach) {
   // Ranking is linear in the number of values, so with very many each round takes a share of them.
   const std::size_t least = victims.size() > many_victims ? victims.size() / 32 : 0;
   Outlook now = outlook();
@@ -198,7 +198,8 @@ void Keeper::evict_ranked(const std::vector<Victim>& victims, std::int64_t bytes
   std::size_t next = 0;
   for (; next < victims.size() && (bytes > 0 || next < least); ++next) {
     LiveValue& value = *victims[next].value;
-    if (spare_only && !value.spare) continue;
+    if (reach == Reach::spare && !value.spare) continue;
+    if (reach == Reach::cheap && !value.replaceable() && !victims[next].write) continue;
     if (now.tier && transfers_.stored_bytes() + value.bytes > now.tier->capacity_bytes) now.tier.reset();
     // Evicting its neighbours may have made it dearer than others further down.
     const std::optional<Victim> victim = weigh(ledger_, value, now);

@@ -135,7 +135,7 @@ bool Keeper::prefetch(LiveValue& value) {
   pins.add(value);
   if (settings_.room_bytes) {
     const std::int64_t lacking = value.bytes - settings_.room_bytes();
-    if (lacking > 0 && (!guided() || evict(lacking, true) < lacking)) return false;
+    if (lacking > 0 && (!guided() || evict(lacking, Reach::spare) < lacking)) return false;
   }
   transfers_.start_read(value);
   value.spare = false;

@@ -31,12 +31,6 @@ std::size_t Ledger::add_input(Recipe& recipe, LiveValue& value) {
   return recipe.inputs.size() - 1;
 }
 
-void Ledger::remove_input(Recipe& recipe, LiveValue& value) {
-  erase_last(recipe.inputs, &value);
-  erase_last(value.readers, &recipe);
-  doubt(value);
-}
-
 void Ledger::add_output(const std::shared_ptr<Recipe>& recipe, LiveValue& value) {
   cut(value);
   value.recipe = recipe;

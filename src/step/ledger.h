@@ -21,7 +21,6 @@ class Ledger {
 
   // Returns the value's index among the recipe's inputs.
   std::size_t add_input(Recipe& recipe, LiveValue& value);
-  void remove_input(Recipe& recipe, LiveValue& value);
   // Makes `recipe` the way to get `value`, as its next output.
   void add_output(const std::shared_ptr<Recipe>& recipe, LiveValue& value);
   // Takes a value's recipe away.

@@ -1,0 +1,228 @@
+"""`attach`: a budget that follows a model's own calls."""
+
+import contextlib
+import functools
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from lowtide._policy import PolicyLike, as_policy
+from lowtide.torch import _optimizers, _passes
+from lowtide.torch._blocks import find_blocks, tensor_names
+from lowtide.torch._budget import Budget, Size
+from lowtide.torch._checkpoint import check_offload_dir
+from lowtide.torch._intercept import Interceptor
+from lowtide.torch._runtime import runtime
+
+_CACHE_NOTE = (
+    "The model fills a key/value cache, which holds every layer's keys and values and which training does not need: "
+    "pass use_cache=False, or set it in the model's config."
+)
+_HOOKS_NOTE = "Other saved-tensor hooks, such as torch's own checkpointing, had some tensors first: lowtide left those."
+
+
+def attach(
+    model: torch.nn.Module,
+    budget: Size | None = None,
+    *,
+    policy: PolicyLike = None,
+    offload_dir: str | os.PathLike[str] | None = None,
+    host_budget: Size | None = None,
+    names: Mapping[str, str] | None = None,
+    split_loss: bool = False,
+) -> Budget:
+    """Keeps every training step of `model` within `budget`, until `remove()` is called on the result.
+
+    A step opens with a forward pass that has gradients on, and covers the loss, the backward pass and the update.
+    `policy` applies to each of the model's repeated blocks, with or without a budget. `names` maps patterns of module
+    paths to tensor names. See `Budget` for the other options.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"attach() takes a torch.nn.Module, not {type(model).__name__}. For other code, use Budget.")
+    if any(isinstance(module._compiled_call_impl, Interceptor) for module in model.modules()):
+        raise ValueError("This model has a budget already. Call remove() on what attach() returned, then attach again.")
+    if policy is not None and not find_blocks(model):
+        raise ValueError(
+            f"A policy applies to a model's repeated blocks, and {type(model).__name__} has none. Wrap parts of it in "
+            "lowtide.torch.checkpoint, or give a budget alone."
+        )
+    tensor_names(model, names)
+    return _Attachment(model, budget, policy, offload_dir, host_budget, names)
+
+
+class _Attachment(Budget):
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        budget: Size | None,
+        policy: PolicyLike,
+        offload_dir: str | os.PathLike[str] | None,
+        host_budget: Size | None,
+        names: Mapping[str, str] | None,
+    ) -> None:
+        if policy is not None and offload_dir is None and not torch.accelerator.is_available():
+            value = as_policy(policy)
+            if value.offloads:
+                check_offload_dir(value, [])
+        super().__init__(budget, policy=policy, offload_dir=offload_dir, host_budget=host_budget)
+        self._model = weakref.ref(model)
+        self._names = names
+        self._interceptors: list[Interceptor] = []
+        self._parameters: set[int] = set()
+        self._has_run = False
+        self._intercept(model)
+
+    def remove(self) -> None:
+        for interceptor in self._interceptors:
+            interceptor.remove()
+        self._interceptors = []
+        super().remove()
+
+    def _intercept(self, model: torch.nn.Module) -> None:
+        for interceptor in self._interceptors:
+            interceptor.remove()
+        blocks = set(find_blocks(model))
+        names = tensor_names(model, self._names)
+        self._interceptors = []
+        for path, module in model.named_modules():
+            interceptor = Interceptor(module, path, self._around)
+            interceptor.name = names.get(path)
+            interceptor.block = next(_passes.block_numbers) if path in blocks else None
+            self._interceptors.append(interceptor)
+
+    def _state(self) -> list[torch.Tensor]:
+        """Also notices modules that were added or compiled since the last step, as by PEFT."""
+        model = self._model()
+        if model is None:
+            return []
+        modules = list(model.modules())
+        if not all(isinstance(module._compiled_call_impl, Interceptor) for module in modules):
+            self._intercept(model)
+        tables = (table for module in modules for table in (module._parameters, module._buffers))
+        tensors = {id(tensor): tensor for table in tables for tensor in table.values() if tensor is not None}
+        self._parameters = set(tensors)
+        return [_optimizers.local(tensor) for tensor in tensors.values()]
+
+    def _step_region(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def _trains(self, optimizer: torch.optim.Optimizer) -> bool:
+        model = self._model()
+        if not self._has_run and model is not None:
+            self._parameters = {id(parameter) for parameter in model.parameters()}
+        ours = [p for group in optimizer.param_groups for p in group["params"] if id(p) in self._parameters]
+        if not self._has_run and any(parameter.grad is not None for parameter in ours):
+            warnings.warn(
+                "This model is being trained, but lowtide has seen no forward pass of it, so its budget has had no "
+                "effect. Call the model or its modules, not their forward(), or use `with budget.step():`.",
+                stacklevel=4,
+            )
+        # The last step's names are complete by now, even if it was run one module at a time.
+        if self._has_run:
+            self._check_names()
+        return bool(ours)
+
+    def _around(
+        self,
+        at: Interceptor,
+        module: torch.nn.Module,
+        call: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        thread = _passes.thread
+        if not _passes.is_forward():
+            if thread.depth == 0 and not thread.repeating and not thread.idle:
+                return self._run_idle(call, args, kwargs)
+            return call(*args, **kwargs)
+        if self not in thread.attached:
+            with self._outermost():
+                result = self._around(module._compiled_call_impl, module, call, args, kwargs)
+            if not at.path:
+                self._check_names()
+            return result
+
+        native = runtime()
+        outer = thread.module
+        native.set_module(at.path)
+        try:
+            thread.module = at.path
+            if hasattr(type(module), "_get_fsdp_state"):
+                result = self._run_sharded(at, module, call, args, kwargs)
+            elif at.block is None:
+                result = call(*args, **kwargs)
+            else:
+                result = self._run_block(at.block, module, call, *args, **kwargs)
+        finally:
+            thread.module = outer
+            native.set_module(outer)
+        if at.name is not None:
+            first = result[0] if isinstance(result, tuple) and result else result
+            if isinstance(first, torch.Tensor):
+                native.name(first, at.name)
+        return result
+
+    @staticmethod
+    def _run_idle(call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A pass without gradients is no part of a step, but shows that the last one is over."""
+        runtime().end_step_if_over()
+        _passes.thread.idle = True
+        try:
+            return call(*args, **kwargs)
+        finally:
+            _passes.thread.idle = False
+
+    @contextlib.contextmanager
+    def _outermost(self) -> Iterator[None]:
+        if self._account.needs_step():
+            if self._has_run:
+                self._check_names()
+            self._account.join_step(self._state())
+        self._has_run = True
+        thread = _passes.thread
+        before = thread.attached
+        with _passes.forward_pass():
+            try:
+                thread.attached = (*before, self)
+                yield
+            finally:
+                thread.attached = before
+
+    def _run_block(self, block: int, module: torch.nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if any(type(value).__name__.endswith("Cache") for value in (*args, *kwargs.values())):
+            self._account.note(_CACHE_NOTE)
+        if _passes.has_foreign_hooks():
+            self._account.note(_HOOKS_NOTE)
+        with contextlib.nullcontext() if self._scope is None else _passes.region(self._scope):
+            return _passes.run_call(block, call, (args, kwargs), module)
+
+    def _run_sharded(
+        self,
+        at: Interceptor,
+        module: torch.nn.Module,
+        call: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """FSDP's hooks gather parameters and cast inputs, so lowtide's part begins inside them."""
+        own = module.__dict__.get("forward")
+        forward = module.forward
+
+        @functools.wraps(forward)
+        def gathered(*args: Any, **kwargs: Any) -> Any:
+            runtime().exclude(list(module.parameters()))
+            if at.block is None:
+                return forward(*args, **kwargs)
+            return self._run_block(at.block, module, forward, *args, **kwargs)
+
+        module.forward = gathered
+        try:
+            return call(*args, **kwargs)
+        finally:
+            del module.forward
+            if own is not None:
+                module.forward = own

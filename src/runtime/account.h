@@ -1,0 +1,69 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "lowtide/report.h"
+#include "runtime/governor.h"
+#include "runtime/store.h"
+#include "step/keeper.h"
+
+namespace lowtide::runtime {
+
+// A policy in use, with what its runs share.
+struct Scope {
+  // Throws std::invalid_argument for an unsuitable folder. An empty one means none.
+  Scope(Policy policy, const std::filesystem::path& offload_dir);
+
+  // A warning about names that have matched nothing so far. It is given once.
+  [[nodiscard]] std::string take_warning();
+
+  Policy policy;
+  std::shared_ptr<TensorStore> disk;
+  std::shared_ptr<std::set<std::string>> names_seen = std::make_shared<std::set<std::string>>();
+  bool checked = false;
+};
+
+// What stays in memory from step to step.
+struct ModelBytes {
+  std::int64_t parameters = 0;
+  std::int64_t gradients = 0;
+  std::int64_t gradients_to_come = 0;
+  std::int64_t optimizer_state = 0;
+};
+
+// One step, as far as it has got.
+struct StepSummary {
+  step::StepRecord record;
+  Governor::Peak peak;
+  ModelBytes model;
+  double seconds = 0;
+  std::int64_t searches = 0;
+};
+
+// One user's budget.
+struct Account {
+  std::string budget;  // As the user wrote it; empty for a policy alone.
+  std::optional<std::int64_t> budget_bytes;  // Known once a step has opened.
+  std::int64_t host_budget_bytes = 0;
+  std::shared_ptr<TensorStore> disk;
+  bool has_policy = false;
+
+  ModelBytes model;
+  std::set<std::string> notes;  // For the report, and as advice in a BudgetError.
+  std::int64_t steps = 0;
+  std::shared_ptr<StepSummary> latest;
+};
+
+[[nodiscard]] Report make_report(const Account& account, const StepSummary* summary);
+
+// The error for a step that needs `level` when everything that can be has been evicted.
+[[nodiscard]] BudgetError make_budget_error(const Account& account, const ModelBytes& model, const MemoryLevel& level,
+                                            const std::string& place, const std::string& more_advice);
+
+}  // namespace lowtide::runtime

@@ -1,0 +1,56 @@
+#include "runtime/autograd.h"
+
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/saved_variable_hooks.h>
+
+#include <optional>
+#include <typeinfo>
+
+#include "runtime/saved.h"
+#include "runtime/thread_state.h"
+
+namespace lowtide::runtime {
+namespace {
+
+using torch::autograd::Engine;
+
+class SavingHooks final : public torch::autograd::SavedVariableHooks {
+ public:
+  void call_pack_hook(const at::Tensor& tensor) override { saved_.emplace(tensor); }
+  at::Tensor call_unpack_hook() override { return saved_->unpack(); }
+
+ private:
+  std::optional<Saved> saved_;
+};
+
+class HookedEngine final : public Engine {
+ public:
+  std::unique_ptr<torch::autograd::SavedVariableHooks> get_default_saved_variable_hooks() override {
+    if (this_thread().forward_depth == 0 || this_thread().busy || current_backward() != -1) return nullptr;
+    return std::make_unique<SavingHooks>();
+  }
+};
+
+Engine& hooked_engine() {
+  static HookedEngine engine;
+  return engine;
+}
+
+}  // namespace
+
+int current_backward() { return torch::autograd::get_current_graph_task_id(); }
+
+void at_end_of_backward(std::function<void()> callback) {
+  Engine::get_default_engine().queue_callback(std::move(callback));
+}
+
+void install_cpp_hooks() {
+  const Engine& engine = Engine::get_default_engine();
+  if (typeid(engine) == typeid(HookedEngine)) return;
+  TORCH_CHECK(typeid(engine) == typeid(Engine), "lowtide's C++ interface cannot be used while another autograd engine, ",
+              "such as Python's, is installed. In a Python process, use lowtide.torch.");
+  torch::autograd::set_default_engine_stub(hooked_engine);
+}
+
+}  // namespace lowtide::runtime

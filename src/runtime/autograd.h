@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+// All that needs the autograd engine's headers.
+namespace lowtide::runtime {
+
+// The number of the backward pass that this thread is working on, or -1.
+[[nodiscard]] int current_backward();
+
+// Has the current backward pass call `callback` at its end, unless it fails.
+void at_end_of_backward(std::function<void()> callback);
+
+// In a process without Python, makes autograd save through Saved on threads that are in a forward pass.
+void install_cpp_hooks();
+
+}  // namespace lowtide::runtime

@@ -1,0 +1,90 @@
+#include "runtime/kernel_state.h"
+
+#include <ATen/Parallel.h>
+#include <c10/core/AutogradState.h>
+#include <c10/util/ScopeExit.h>
+
+#include "runtime/recorder.h"
+#include "runtime/thread_state.h"
+
+// Declared here because <ATen/autocast_mode.h> includes every operator's header, which doubles the time of the build.
+namespace at::autocast {
+TORCH_API at::ScalarType get_autocast_dtype(at::DeviceType device_type);
+TORCH_API void set_autocast_dtype(at::DeviceType device_type, at::ScalarType dtype);
+TORCH_API void clear_cache();
+}  // namespace at::autocast
+
+namespace lowtide::runtime {
+namespace {
+
+constexpr std::array precision_ops{at::Float32Op::MATMUL, at::Float32Op::CONV};
+
+at::Float32Backend precision_backend(c10::Device device) {
+  return device.is_cpu() ? at::Float32Backend::MKLDNN : at::Float32Backend::CUDA;
+}
+
+at::Generator default_generator(c10::Device device) { return at::globalContext().defaultGenerator(device); }
+
+}  // namespace
+
+KernelState::KernelState(c10::Device device, bool random)
+    : device_(device), keys_(c10::impl::tls_local_dispatch_key_set()), switches_(read_switches()) {
+  // Dispatch modes and function transforms have had their turn, and may be gone by the time of a replay.
+  keys_.included_ = keys_.included_ & c10::default_included_set.add(recorder_key);
+  if (!random) return;
+  generators_.push_back(default_generator(device).clone());
+  if (!device.is_cpu()) generators_.push_back(default_generator(c10::kCPU).clone());
+}
+
+KernelState::Switches KernelState::read_switches() const {
+  const at::Context& context = at::globalContext();
+  const c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
+  Switches switches{.threads = at::get_num_threads(),
+                    .grad_mode = autograd.get_grad_mode(),
+                    .forward_grad_mode = autograd.get_fw_grad_mode(),
+                    .mkldnn = context.userEnabledMkldnn(),
+                    .cudnn = context.userEnabledCuDNN(),
+                    .autocast_type = at::autocast::get_autocast_dtype(device_.type())};
+  for (std::size_t i = 0; i < precision_ops.size(); ++i) {
+    switches.precisions[i] = context.float32Precision(precision_backend(device_), precision_ops[i]);
+  }
+  return switches;
+}
+
+// Process-wide settings are touched only if they differ.
+void KernelState::set_switches(const Switches& wanted) const {
+  const Switches now = read_switches();
+  at::Context& context = at::globalContext();
+  if (now.threads != wanted.threads) at::set_num_threads(wanted.threads);
+  if (now.mkldnn != wanted.mkldnn) context.setUserEnabledMkldnn(wanted.mkldnn);
+  if (now.cudnn != wanted.cudnn) context.setUserEnabledCuDNN(wanted.cudnn);
+  for (std::size_t i = 0; i < precision_ops.size(); ++i) {
+    if (now.precisions[i] == wanted.precisions[i]) continue;
+    context.setFloat32Precision(precision_backend(device_), precision_ops[i], wanted.precisions[i]);
+  }
+  c10::AutogradState::get_tls_state().set_grad_mode(wanted.grad_mode);
+  c10::AutogradState::get_tls_state().set_fw_grad_mode(wanted.forward_grad_mode);
+  at::autocast::set_autocast_dtype(device_.type(), wanted.autocast_type);
+}
+
+void KernelState::run(const std::function<void()>& work) const {
+  const Busy busy;
+  const c10::impl::ForceDispatchKeyGuard keys(keys_);
+  const Switches switches = read_switches();
+  std::vector<at::Tensor> states;
+  const auto restore = c10::make_scope_exit([&] {
+    for (std::size_t i = 0; i < states.size(); ++i) default_generator(generators_[i].device()).set_state(states[i]);
+    set_switches(switches);
+    // Casts of weights that a block has made under autocast would go stale at the next update.
+    if (!keys_.excluded_.has(recorder_key)) at::autocast::clear_cache();
+  });
+  set_switches(switches_);
+  for (const at::Generator& recorded : generators_) {
+    at::Generator generator = default_generator(recorded.device());
+    states.push_back(generator.get_state());
+    generator.set_state(recorded.get_state());
+  }
+  work();
+}
+
+}  // namespace lowtide::runtime

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/DimVector.h>
+
+namespace lowtide::runtime {
+
+// Whether a tensor is nothing but a strided view of real memory, so that Layout can rebuild it. Sparse, nested, lazily
+// conjugated and meta tensors, subclasses that wrap others, and Python numbers are not.
+[[nodiscard]] bool is_plain(const at::Tensor& tensor);
+
+// All of a plain tensor but its bytes.
+class Layout {
+ public:
+  explicit Layout(const at::Tensor& tensor);
+
+  [[nodiscard]] at::Tensor view(c10::Storage storage) const;
+  // The same, with requires_grad as it was, which some kernels look at.
+  [[nodiscard]] at::Tensor operand(c10::Storage storage) const;
+
+  // Storages of the original's size: one with fresh memory, and one with none, for ops that read only the shape.
+  [[nodiscard]] c10::Storage blank_storage() const;
+  [[nodiscard]] c10::Storage hollow_storage() const;
+
+ private:
+  c10::DimVector sizes_;
+  c10::DimVector strides_;
+  std::int64_t offset_;
+  std::size_t storage_bytes_;
+  caffe2::TypeMeta dtype_;
+  c10::Device device_;
+  bool requires_grad_;
+};
+
+// Uninitialised memory, and a copy of a storage. Neither is recorded.
+[[nodiscard]] c10::Storage new_storage(std::size_t bytes, c10::Device device);
+[[nodiscard]] c10::Storage copy_storage(const c10::Storage& source);
+void copy_bytes(const c10::Storage& source, const c10::Storage& target);
+
+// A storage as a tensor of bytes.
+[[nodiscard]] at::Tensor byte_view(c10::Storage storage);
+
+}  // namespace lowtide::runtime

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+
+#include "platform/page_pool.h"
+
+namespace lowtide::runtime {
+
+// Sees the CPU allocations that the page pool serves, from any thread.
+class AllocationGate {
+ public:
+  virtual ~AllocationGate() = default;
+  // Returns by how much resident memory may grow. May evict, and may throw.
+  virtual std::int64_t admit(std::int64_t bytes) = 0;
+};
+
+[[nodiscard]] platform::PagePool& page_pool();
+
+// Makes the pool serve torch's large CPU tensors, or hands that back to malloc.
+void use_page_pool(bool on);
+
+// The gate must outlive all allocations. Null removes it.
+void set_allocation_gate(AllocationGate* gate);
+
+}  // namespace lowtide::runtime
