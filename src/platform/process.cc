@@ -93,7 +93,8 @@ std::int64_t thread_faulted_bytes() { return faults(RUSAGE_THREAD); }
 std::int64_t free_memory_share() {
   std::int64_t free_bytes = read_number("/proc/meminfo", "MemAvailable:").value_or(0) * 1024;
   free_bytes = limit_by_groups(free_bytes, {"0::/", "/sys/fs/cgroup", "memory.max", "anon "});
-  free_bytes = limit_by_groups(free_bytes, {":memory:/", "/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss "});
+  free_bytes =
+      limit_by_groups(free_bytes, {":memory:/", "/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss "});
   const char* ranks = std::getenv("LOCAL_WORLD_SIZE");
   return std::max<std::int64_t>(free_bytes, 0) / std::max(1L, ranks ? std::strtol(ranks, nullptr, 10) : 1L);
 }

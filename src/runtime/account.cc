@@ -36,7 +36,7 @@ void add_graph(Report& report, const step::StepRecord& record) {
     static_cast<void>(simulate(report.graph, report.plan));
   } catch (const std::invalid_argument&) {
     // Values from an earlier step, or written in place, can take ways that the graph does not have.
-    report.plan = step::plain_plan(report.graph);
+    report.plan = plain_plan(report.graph);
     report.notes.emplace_back("What this step did is not a plan of its graph, so the timeline shows a plain run.");
   }
 }

@@ -48,7 +48,7 @@ struct StepSummary {
 
 // One user's budget.
 struct Account {
-  std::string budget;  // As the user wrote it; empty for a policy alone.
+  std::string budget;                        // As the user wrote it; empty for a policy alone.
   std::optional<std::int64_t> budget_bytes;  // Known once a step has opened.
   std::int64_t host_budget_bytes = 0;
   std::shared_ptr<TensorStore> disk;

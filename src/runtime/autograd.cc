@@ -48,7 +48,8 @@ void at_end_of_backward(std::function<void()> callback) {
 void install_cpp_hooks() {
   const Engine& engine = Engine::get_default_engine();
   if (typeid(engine) == typeid(HookedEngine)) return;
-  TORCH_CHECK(typeid(engine) == typeid(Engine), "lowtide's C++ interface cannot be used while another autograd engine, ",
+  TORCH_CHECK(typeid(engine) == typeid(Engine),
+              "lowtide's C++ interface cannot be used while another autograd engine, ",
               "such as Python's, is installed. In a Python process, use lowtide.torch.");
   torch::autograd::set_default_engine_stub(hooked_engine);
 }

@@ -16,9 +16,10 @@ at::Tensor tensor_on(c10::Storage storage, caffe2::TypeMeta dtype) {
 // Hides the runtime's own ops from the recorder, from autograd and from the user's dispatch modes.
 class Unseen {
   Busy busy_;
-  c10::impl::ForceDispatchKeyGuard keys_{c10::impl::tls_local_dispatch_key_set().included_ &
-                                             c10::default_included_set.add(c10::DispatchKey::CustomRNGKeyId),
-                                         c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView};
+  c10::impl::ForceDispatchKeyGuard keys_{
+      c10::impl::tls_local_dispatch_key_set().included_ &
+          c10::default_included_set.add(c10::DispatchKey::CustomRNGKeyId),
+      c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView};
 };
 
 }  // namespace

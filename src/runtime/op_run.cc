@@ -86,7 +86,8 @@ class OpRun {
         return;
       }
       const bool statistic = info_.statistics[place.argument];
-      Operand operand{&tensor, place, StorageValue::find(tensor), info_.writes[place.argument] && (training || !statistic)};
+      Operand operand{&tensor, place, StorageValue::find(tensor),
+                      info_.writes[place.argument] && (training || !statistic)};
       if (!operand.value && phase_) operand.value = &runtime_.meet(tensor);
       if (statistic && training) operand.source = Source::none;
       if (place.argument == 0 && info_.shape_only) operand.source = Source::hollow;

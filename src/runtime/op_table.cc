@@ -71,8 +71,8 @@ bool is_view(const c10::FunctionSchema& schema) {
 }
 
 void read_arguments(const c10::FunctionSchema& schema, OpInfo& info) {
-  const bool batch_norm = schema.name().find("batch_norm") != std::string::npos &&
-                          schema.name().find("backward") == std::string::npos;
+  const bool batch_norm =
+      schema.name().find("batch_norm") != std::string::npos && schema.name().find("backward") == std::string::npos;
   for (const c10::Argument& argument : schema.arguments()) {
     const std::string& name = argument.name();
     const bool statistic = batch_norm && (name == "running_mean" || name == "running_var");

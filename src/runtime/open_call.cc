@@ -52,11 +52,12 @@ class CallRecipe final : public TensorRecipe {
     std::vector<at::Tensor> saved;
     state_.run([&] { saved = repeat(std::move(tensors)); });
 
-    TORCH_CHECK(saved.size() == save_count, "lowtide ran ", name.text(), " again to recompute its activations, and it saved ",
-                saved.size(), " tensors instead of ", save_count,
+    TORCH_CHECK(saved.size() == save_count, "lowtide ran ", name.text(),
+                " again to recompute its activations, and it saved ", saved.size(), " tensors instead of ", save_count,
                 ". Its forward pass must do the same both times. Keep its tensors with a policy, or offload them.");
     for (std::size_t i = 0; i < outputs.size(); ++i) {
-      if (outputs[i] && outputs[i]->missing()) static_cast<StorageValue&>(*outputs[i]).adopt(saved[places[i]].storage());
+      if (outputs[i] && outputs[i]->missing())
+        static_cast<StorageValue&>(*outputs[i]).adopt(saved[places[i]].storage());
     }
     if (trusted_blocks().size() > most_trusted) trusted_blocks().clear();
     trusted_blocks().insert(block_);
@@ -133,7 +134,9 @@ void OpenCall::adopt_outside_values(const std::vector<at::Tensor>& results) {
   for (auto at = ledger.values().rbegin(); at != ledger.values().rend() && (*at)->serial >= call_.first_serial; ++at) {
     auto& value = static_cast<StorageValue&>(**at);
     if (!value.met || !value.lent || !value.shared()) continue;
-    const auto is_this = [&](const at::Tensor& result) { return is_plain(result) && StorageValue::find(result) == &value; };
+    const auto is_this = [&](const at::Tensor& result) {
+      return is_plain(result) && StorageValue::find(result) == &value;
+    };
     if (std::ranges::any_of(results, is_this)) continue;
     // A buffer whose earlier contents are among the inputs can be rewound.
     if (value.written && !recipe_->is_home(value)) repeatable_ = false;

@@ -63,7 +63,8 @@ bool install_allocator() {
   // oneDNN keeps about half a MiB per shape, outside any allocator, for 1,024 shapes by default.
   setenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128", 0);
   setenv("LRU_CACHE_CAPACITY", "64", 0);
-  pthread_atfork(before_fork, [] { page_pool().unlock(); }, after_fork_in_child);
+  pthread_atfork(
+      before_fork, [] { page_pool().unlock(); }, after_fork_in_child);
   c10::SetCPUAllocator(new PoolAllocator, 1);
   return true;
 }

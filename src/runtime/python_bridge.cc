@@ -85,8 +85,8 @@ class PythonObject {
 
 Policy::Function python_policy(std::int64_t number) {
   return [function = std::make_shared<PythonObject>(number)](const TensorInfo& tensor) -> std::optional<Placement> {
-    const c10::Stack answer = call_python("policy", {function->number(), tensor.bytes, static_cast<int>(tensor.kind)},
-                                          {tensor.op, tensor.name, tensor.module});
+    const c10::Stack answer =
+        call_python("policy", {function->number(), tensor.bytes}, {tensor.op, tensor.name, tensor.module});
     const std::string& word = answer[0].toStringRef();
     return word.empty() ? std::nullopt : std::optional(parse_placement(word));
   };
@@ -107,7 +107,8 @@ struct PyScope : torch::CustomClassHolder {
 };
 
 struct PyAccount : torch::CustomClassHolder {
-  PyAccount(const std::string& budget, std::int64_t host_budget_bytes, const std::string& offload_dir, bool has_policy) {
+  PyAccount(const std::string& budget, std::int64_t host_budget_bytes, const std::string& offload_dir,
+            bool has_policy) {
     *account = {.budget = budget, .host_budget_bytes = host_budget_bytes, .has_policy = has_policy};
     locked([&](Runtime& runtime) {
       if (!offload_dir.empty()) account->disk = disk_store(offload_dir);
@@ -142,10 +143,8 @@ void bind_account(torch::Library& library) {
            [](AccountRef self, std::int64_t state_bytes, std::int64_t growth_bytes) {
              locked([&](Runtime& r) { r.begin_update(self->account, state_bytes, growth_bytes); });
            })
-      .def("note",
-           [](AccountRef self, const std::string& note) {
-             locked([&](Runtime& /*r*/) { self->account->notes.insert(note); });
-           })
+      .def("note", [](AccountRef self,
+                      const std::string& note) { locked([&](Runtime& /*r*/) { self->account->notes.insert(note); }); })
       .def("report",
            [](AccountRef self) { return locked([&](Runtime& r) { return report_to_json(r.report(self->account)); }); });
 }
@@ -177,10 +176,8 @@ void bind_passes(torch::class_<PyRuntime>& runtime) {
       .def("end_step_if_over", [](RuntimeRef) { locked([](Runtime& r) { r.end_step_if_over(); }); })
       .def("end_update", [](RuntimeRef) { locked([](Runtime& r) { r.end_update(); }); })
       .def("set_module", [](RuntimeRef, const std::string& path) { this_thread().module = step::Symbol(path); })
-      .def("name",
-           [](RuntimeRef, const at::Tensor& tensor, const std::string& name) {
-             locked([&](Runtime& r) { r.name(tensor, step::Symbol(name)); });
-           })
+      .def("name", [](RuntimeRef, const at::Tensor& tensor,
+                      const std::string& name) { locked([&](Runtime& r) { r.name(tensor, step::Symbol(name)); }); })
       .def("exclude",
            [](RuntimeRef, const Tensors& tensors) {
              locked([&](Runtime& r) {
@@ -191,7 +188,8 @@ void bind_passes(torch::class_<PyRuntime>& runtime) {
       .def("end_call", &end_call)
       .def("take_released", [](RuntimeRef) { return PythonObject::take_released(); })
       .def("room_bytes", [](RuntimeRef) {
-        return locked([](Runtime& r) { return r.governor() ? r.governor()->room_bytes() : platform::PagePool::unlimited; });
+        return locked(
+            [](Runtime& r) { return r.governor() ? r.governor()->room_bytes() : platform::PagePool::unlimited; });
       });
 }
 
@@ -218,7 +216,8 @@ TORCH_LIBRARY(lowtide, library) {
   library.class_<PySaved>("Saved");
   library.class_<PyScope>("Scope")
       .def(torch::init<std::string, std::vector<std::int64_t>, std::string>())
-      .def("take_warning", [](ScopeRef self) { return locked([&](Runtime& /*r*/) { return self->scope->take_warning(); }); });
+      .def("take_warning",
+           [](ScopeRef self) { return locked([&](Runtime& /*r*/) { return self->scope->take_warning(); }); });
   bind_account(library);
   torch::class_<PyRuntime> runtime = library.class_<PyRuntime>("Runtime");
   runtime.def(torch::init<>()).def("connect", [](RuntimeRef) { Runtime::get().raise = raise_in_python; });

@@ -30,7 +30,8 @@ void measure_model(const std::vector<at::Tensor>& state, c10::Device device, Mod
     if (!is_plain(tensor) || tensor.device() != device) continue;
     const auto bytes = static_cast<std::int64_t>(tensor.nbytes());
     model.parameters += bytes;
-    if (tensor.requires_grad() && tensor.is_leaf()) (tensor.grad().defined() ? model.gradients : model.gradients_to_come) += bytes;
+    if (tensor.requires_grad() && tensor.is_leaf())
+      (tensor.grad().defined() ? model.gradients : model.gradients_to_come) += bytes;
   }
 }
 
@@ -200,9 +201,9 @@ void Runtime::leave_forward(bool failed) {
 
 void Runtime::enter_region(const Scope& scope) {
   ThreadState& thread = this_thread();
-  thread.region = std::make_shared<step::Region>(
-      step::Region{scope.policy, thread.region, open_ ? governor_->store(scope.disk, 0) : scope.disk, scope.names_seen,
-                   keeper_.ledger().next_serial()});
+  thread.region = std::make_shared<step::Region>(step::Region{scope.policy, thread.region,
+                                                              open_ ? governor_->store(scope.disk, 0) : scope.disk,
+                                                              scope.names_seen, keeper_.ledger().next_serial()});
 }
 
 void Runtime::leave_region(bool failed) {
@@ -218,7 +219,8 @@ std::optional<step::Keeper::Phase> Runtime::phase() {
     return backward_ != -1 && keeper_.tracing() ? std::optional(Phase::backward) : std::nullopt;
   }
   // Nothing that an update does is differentiated, so it has no place in the graph.
-  if (differentiated_ && open_ && keeper_.ledger().save_count() == 0 && !c10::GradMode::is_enabled()) return std::nullopt;
+  if (differentiated_ && open_ && keeper_.ledger().save_count() == 0 && !c10::GradMode::is_enabled())
+    return std::nullopt;
   if (this_thread().forward_depth > 0) return Phase::forward;
   return keeper_.tracing() && !differentiated_ && governing() ? std::optional(Phase::between) : std::nullopt;
 }
@@ -270,7 +272,8 @@ void Runtime::begin_update(const AccountPtr& account, std::int64_t state_bytes, 
   updating_ = false;
   if (!open_) stop_governing(false);
   account->model.optimizer_state += growth_bytes;
-  fail(*tight, {.used_bytes = level.used_bytes + growth_bytes, .held_bytes = level.held_bytes}, "the optimizer's update");
+  fail(*tight, {.used_bytes = level.used_bytes + growth_bytes, .held_bytes = level.held_bytes},
+       "the optimizer's update");
 }
 
 void Runtime::end_update() {

@@ -53,7 +53,9 @@ void Runtime::release(std::unique_ptr<step::Save> save) {
   update_watching();
 }
 
-void Runtime::update_watching() { watching_ = open_ || governed_ || forwards_ > 0 || !keeper_.ledger().values().empty(); }
+void Runtime::update_watching() {
+  watching_ = open_ || governed_ || forwards_ > 0 || !keeper_.ledger().values().empty();
+}
 
 StorageValue& Runtime::add_value(const c10::Storage& storage, const std::shared_ptr<step::Region>& origin) {
   auto value = std::make_unique<StorageValue>(storage);

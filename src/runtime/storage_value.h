@@ -13,7 +13,9 @@ namespace lowtide::runtime {
 // Whether this torch can call back when a writable pointer to a storage is handed out. Without that, what is
 // recomputed is checked against checksums.
 template <typename Storage>
-concept HasMaterializer = requires(Storage storage) { storage.has_materializer(); };
+concept HasMaterializer = requires(Storage storage) {
+  storage.has_materializer();
+};
 inline constexpr bool has_tripwire = HasMaterializer<c10::StorageImpl>;
 
 // A Recipe that can say whether its results should be compared with the originals.

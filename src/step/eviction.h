@@ -16,7 +16,7 @@ struct Outlook {
 
 struct Victim {
   LiveValue* value = nullptr;
-  double score = 0;     // Lowest goes first. Zero for a value that is of no use where it is.
+  double score = 0;    // Lowest goes first. Zero for a value that is of no use where it is.
   bool write = false;  // Offload it instead of recomputing it.
 };
 

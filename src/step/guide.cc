@@ -37,13 +37,8 @@ double Guide::scale(const std::vector<Landmark>& passed) const {
 }
 
 bool Guide::fits_plainly(double scale) const {
-  return scale * static_cast<double>(plain_peak_bytes - pinned_bytes) <= static_cast<double>(budget_bytes - pinned_bytes);
-}
-
-Plan plain_plan(const Graph& graph) {
-  Plan plan;
-  for (OpId op = 0; op < static_cast<OpId>(graph.ops.size()); ++op) plan.steps.push_back({PlanStep::Kind::run, op});
-  return plan;
+  return scale * static_cast<double>(plain_peak_bytes - pinned_bytes) <=
+         static_cast<double>(budget_bytes - pinned_bytes);
 }
 
 Guide make_guide(const TracedGraph& traced, const Plan& plan, std::int64_t budget_bytes) {

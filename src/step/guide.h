@@ -34,8 +34,6 @@ struct Guide {
   [[nodiscard]] bool fits_plainly(double scale) const;
 };
 
-[[nodiscard]] Plan plain_plan(const Graph& graph);
-
 // `plan` keeps the graph's order.
 [[nodiscard]] Guide make_guide(const TracedGraph& traced, const Plan& plan, std::int64_t budget_bytes);
 

@@ -164,7 +164,8 @@ void Keeper::end_op(const Trace::Kernel& kernel, Values reads, Values outputs, c
     recipe->traced_step = step_;
     recipe->traced_op = op;
   }
-  for (LiveValue* output : outputs) register_key(*output, trace_->add_output(output->counts ? output->bytes : 0, output->label));
+  for (LiveValue* output : outputs)
+    register_key(*output, trace_->add_output(output->counts ? output->bytes : 0, output->label));
 }
 
 void Keeper::sample(std::int64_t used_bytes) {

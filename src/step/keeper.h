@@ -103,6 +103,7 @@ class Keeper {
   void tidy(bool thorough = false);
 
   [[nodiscard]] Ledger& ledger() { return ledger_; }
+  [[nodiscard]] const Ledger& ledger() const { return ledger_; }
   [[nodiscard]] PlanCache& plans() { return plans_; }
   [[nodiscard]] const Transfers& transfers() const { return transfers_; }
   [[nodiscard]] bool tracing() const { return trace_ != nullptr; }

@@ -72,7 +72,8 @@ std::vector<std::size_t> Keeper::end_call(Call& call, Symbol name, bool repeatab
     if (trace_) {
       trace_->release(output->traced_value);
       trace_->mark_saved(output->traced_value);
-      if (!output->resident) trace_->set_fate(output->traced_value, output->store ? Placement::offload : Placement::remat);
+      if (!output->resident)
+        trace_->set_fate(output->traced_value, output->store ? Placement::offload : Placement::remat);
     }
     // What an unseen kernel has made has passed for an input of the region so far.
     if (call.region && !output->origin) {

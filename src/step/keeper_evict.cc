@@ -106,7 +106,8 @@ void Keeper::apply_placement(LiveValue& value) {
 void Keeper::settle(LiveValue& value) {
   if (!ours(value) || !value.placement || !value.saves.empty() || value.copy != Copy::none) return;
   if (!ledger_.needed(value)) return drop(value);
-  if (in_trace(value) && value.placement != Placement::remat) trace_->set_placement(value.traced_value, value.placement);
+  if (in_trace(value) && value.placement != Placement::remat)
+    trace_->set_placement(value.traced_value, value.placement);
   if (value.placement == Placement::offload) {
     value.spare = true;
     start_write(value);
@@ -204,7 +205,8 @@ void Keeper::evict_ranked(const std::vector<Victim>& victims, std::int64_t bytes
     // Evicting its neighbours may have made it dearer than others further down.
     const std::optional<Victim> victim = weigh(ledger_, value, now);
     if (!victim) continue;
-    if (victim->score > 2 * victims[next].score && next + 1 < victims.size() && victim->score > victims[next + 1].score) {
+    if (victim->score > 2 * victims[next].score && next + 1 < victims.size() &&
+        victim->score > victims[next + 1].score) {
       if (least == 0) break;
       continue;
     }

@@ -113,8 +113,8 @@ void Keeper::rerun(Recipe& recipe) {
 void Keeper::retire(LiveValue& value, const LiveValue& target) {
   if (!value.held || value.lent || value.pins > 0 || value.copy == Copy::writing || !value.replaceable()) return;
   // An inner region that is run only for its result starts again from its inputs when its own turn comes.
-  const bool passed_through = value.placement == Placement::remat && value.region != target.region &&
-                              value.region && value.region->parent && !value.enters;
+  const bool passed_through = value.placement == Placement::remat && value.region != target.region && value.region &&
+                              value.region->parent && !value.enters;
   const std::int64_t backward = in_backward_ ? backward_ : Ledger::no_backward;
   if (passed_through || !(Ledger::awaited(value, backward) || ledger_.needed(value, backward))) drop(value);
 }

@@ -11,7 +11,7 @@ namespace {
 constexpr std::size_t most_entries = 8;
 constexpr std::size_t most_ops = 200'000;
 constexpr int most_searches_per_size = 3;
-constexpr double served_growth = 1.25;   // A plan serves steps up to this much larger.
+constexpr double served_growth = 1.25;     // A plan serves steps up to this much larger.
 constexpr double tolerated_misses = 0.02;  // Of the bytes that a step makes.
 
 std::shared_ptr<const Guide> search(const PlanCache::Request& request, const std::atomic<bool>& stop) {
@@ -45,8 +45,10 @@ void PlanCache::consider(const Request& request) {
     fruitless_ = rest_steps_ = 0;
     const double scale = static_cast<double>(entry.made_bytes) / static_cast<double>(known->made_bytes);
     // At the same size, misses mean that something else has grown, as when the optimizer makes its state.
-    const bool stale = scale > 0.98 && scale < 1.02 && known->searches < most_searches_per_size &&
-                       static_cast<double>(request.unplanned_bytes) > tolerated_misses * entry.made_bytes;
+    const bool stale =
+        scale > 0.98 && scale < 1.02 &&
+        known->searches<most_searches_per_size&& static_cast<double>(request.unplanned_bytes)> tolerated_misses *
+            entry.made_bytes;
     if (!stale && scale <= served_growth) return;
     entry.searches = stale ? known->searches : 0;
   }

@@ -19,7 +19,7 @@ class PlanCache {
     std::shared_ptr<const Trace> trace;
     std::int64_t budget_bytes = 0;
     std::optional<Tier> tier;
-    double lost_seconds = 0;          // To recomputing and waiting.
+    double lost_seconds = 0;           // To recomputing and waiting.
     std::int64_t unplanned_bytes = 0;  // Evicted by the rule, not by a plan.
   };
 

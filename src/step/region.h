@@ -14,7 +14,7 @@ namespace lowtide::step {
 struct Region {
   Policy policy;
   std::shared_ptr<Region> parent;
-  std::shared_ptr<Store> store;                        // For what the policy offloads; may be null.
+  std::shared_ptr<Store> store;                       // For what the policy offloads; may be null.
   std::shared_ptr<std::set<std::string>> names_seen;  // Shared by the runs of one policy; may be null.
   std::int64_t first_serial = 0;
 };

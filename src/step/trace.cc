@@ -156,9 +156,11 @@ TracedGraph Trace::build() const {
   }
   for (const TracedHold& hold : holds_) {
     Value& value = graph.values[hold.value];
-    if (!value.pinned) value.holds.push_back({renumbered[hold.first], renumbered[hold.last < 0 ? latest_op() : hold.last]});
+    if (!value.pinned)
+      value.holds.push_back({renumbered[hold.first], renumbered[hold.last < 0 ? latest_op() : hold.last]});
   }
-  graph.values.push_back({.bytes = untracked_bytes(), .name = "the rest of the process", .pinned = true, .kind = "other"});
+  graph.values.push_back(
+      {.bytes = untracked_bytes(), .name = "the rest of the process", .pinned = true, .kind = "other"});
   traced.keys.push_back(-1);
   traced.pinned_bytes += graph.values.back().bytes;
 
@@ -179,7 +181,8 @@ std::vector<SavedTensor> Trace::saved_tensors() const {
     const bool stood_by = value.replay_input && value.fate != Placement::remat;
     if (value.label.parameter || value.bytes == 0 || !(value.saved || stood_by)) continue;
     const Label& label = value.label;
-    tensors.push_back({label.name.text(), label.module.text(), value.input ? "input" : label.op.text(), value.bytes, value.fate});
+    tensors.push_back(
+        {label.name.text(), label.module.text(), value.input ? "input" : label.op.text(), value.bytes, value.fate});
   }
   return tensors;
 }

@@ -16,7 +16,8 @@ class WatchList {
   // Sets `lent`. Whoever clears it again need not tell the list.
   void add(LiveValue& value);
 
-  // Appends the values that are no longer shared, with `lent` cleared. They are valid until the ledger's next collect().
+  // Appends the values that are no longer shared, with `lent` cleared. They are valid until the ledger's next
+  // collect().
   void poll(bool all, std::vector<LiveValue*>& released);
 
   // Stops watching the values that the ledger has no use for.

@@ -1,1 +1,8 @@
 """Memory budgets for PyTorch."""
+
+from lowtide._errors import BudgetError
+from lowtide.torch._attach import attach
+from lowtide.torch._budget import Budget
+from lowtide.torch._checkpoint import checkpoint, checkpoint_name
+
+__all__ = ["Budget", "BudgetError", "attach", "checkpoint", "checkpoint_name"]

@@ -192,7 +192,9 @@ class _Attachment(Budget):
             finally:
                 thread.attached = before
 
-    def _run_block(self, block: int, module: torch.nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _run_block(
+        self, block: int, module: torch.nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         if any(type(value).__name__.endswith("Cache") for value in (*args, *kwargs.values())):
             self._account.note(_CACHE_NOTE)
         if _passes.has_foreign_hooks():

@@ -43,5 +43,3 @@ class Interceptor:
             del module._compiled_call_impl
             if self.compiled is not None:
                 module._compiled_call_impl = self.compiled
-
-

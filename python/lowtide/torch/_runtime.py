@@ -79,4 +79,5 @@ def _callback(
 
 def _ask_policy(function: Callable[..., Any], numbers: list[int], texts: list[str]) -> str:
     op, name, module = texts
-    return function(_core.TensorInfo(op=op, name=name, module=module, bytes=numbers[1])) or ""
+    tensor = _core.TensorInfo(op=op, name=name, module=module, bytes=numbers[1])
+    return _core.function_policy(function, "").place(tensor) or ""

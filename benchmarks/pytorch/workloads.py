@@ -1,0 +1,93 @@
+"""The models that the PyTorch benchmarks train: float32, random weights, gradients already allocated."""
+
+from collections.abc import Callable
+
+import torch
+import transformers
+
+Workload = tuple[torch.nn.Module, Callable[[], torch.Tensor]]
+
+
+def esm(layers: int, width: int) -> Workload:
+    config = transformers.EsmConfig(
+        vocab_size=33,
+        pad_token_id=1,
+        mask_token_id=32,
+        hidden_size=width,
+        num_hidden_layers=layers,
+        num_attention_heads=20,
+        intermediate_size=4 * width,
+        position_embedding_type="rotary",
+        token_dropout=True,
+        emb_layer_norm_before=False,
+        layer_norm_eps=1e-5,
+        hidden_dropout_prob=0.0,
+        attention_probs_dropout_prob=0.0,
+    )
+    return _language_model(transformers.EsmForMaskedLM(config), torch.randint(4, 24, (8, 512)))
+
+
+def bert() -> Workload:
+    config = transformers.BertConfig(
+        vocab_size=64,
+        hidden_size=320,
+        num_hidden_layers=6,
+        num_attention_heads=5,
+        intermediate_size=1280,
+        hidden_dropout_prob=0.0,
+        attention_probs_dropout_prob=0.0,
+    )
+    return _language_model(transformers.BertForMaskedLM(config), torch.randint(64, (8, 512)))
+
+
+def llama() -> Workload:
+    config = transformers.LlamaConfig(
+        vocab_size=64,
+        hidden_size=320,
+        num_hidden_layers=6,
+        num_attention_heads=5,
+        intermediate_size=896,
+        use_cache=False,
+    )
+    return _language_model(transformers.LlamaForCausalLM(config), torch.randint(64, (8, 512)))
+
+
+def gpt2() -> Workload:
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False))
+    return _language_model(model, torch.randint(50257, (2, 256)))
+
+
+def tiny() -> Workload:
+    """So small that the time goes to dispatching ops."""
+    config = transformers.GPT2Config(vocab_size=64, n_embd=32, n_layer=12, n_head=2, use_cache=False)
+    return _language_model(transformers.GPT2LMHeadModel(config), torch.randint(64, (2, 16)))
+
+
+def vit() -> Workload:
+    config = transformers.ViTConfig(hidden_size=384, num_attention_heads=6, intermediate_size=1536, num_labels=10)
+    return _image_model(transformers.ViTForImageClassification(config))
+
+
+def resnet50() -> Workload:
+    return _image_model(transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=10)))
+
+
+def _language_model(model: torch.nn.Module, tokens: torch.Tensor) -> Workload:
+    return model, lambda: model(input_ids=tokens, labels=tokens).loss
+
+
+def _image_model(model: torch.nn.Module) -> Workload:
+    images, labels = torch.randn(8, 3, 224, 224), torch.randint(10, (8,))
+    return model, lambda: model(pixel_values=images, labels=labels).loss
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "e8": lambda: esm(6, 320),
+    "e35": lambda: esm(12, 480),
+    "bert": bert,
+    "llama": llama,
+    "gpt2": gpt2,
+    "vit": vit,
+    "resnet50": resnet50,
+    "tiny": tiny,
+}

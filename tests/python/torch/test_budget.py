@@ -1,0 +1,108 @@
+"""A real budget: the same bits as a plain run, within the bytes that the kernel counts."""
+
+import pytest
+import torch
+
+import lowtide.torch
+from lowtide.torch._runtime import runtime
+from support import memory, models
+from support.memory import MIB
+from support.training import AMPLE, assert_same, attached, evicted_bytes, train
+
+
+def run_within(make, share, steps=3, **options):
+    """Trains plainly, then in `share` of the activations' bytes. Returns the report of each step."""
+    expected = train(*make(), steps)
+    model, loss = make()
+    with attached(model, AMPLE) as budget:
+        train(model, loss, 1)
+        activations = budget.report().kept_bytes
+    model, loss = make()
+    limit = memory.settle() + int(share * activations) + 8 * MIB
+    reports = []
+    with attached(model, limit, **options) as budget:
+        actual = train(model, loss, steps, lambda: (runtime().await_plan(), reports.append(budget.report())))
+    assert memory.peak() <= limit
+    assert_same(actual, expected)
+    return reports
+
+
+@pytest.mark.parametrize("make", [models.esm, models.gpt2, models.resnet, models.lstm])
+def test_recomputing_gives_the_same_bits(make):
+    for report in run_within(make, 0.5):
+        assert report.recomputed_bytes > 0
+        assert report.offloaded_bytes == 0
+
+
+@pytest.mark.parametrize("make", [models.esm, models.lstm])
+def test_offloading_gives_the_same_bits(make, disk):
+    reports = run_within(make, 0.4, offload_dir=disk)
+    assert all(evicted_bytes(report) > 0 for report in reports)
+    assert any(report.offloaded_bytes > 0 and report.write_bytes_per_second > 0 for report in reports)
+
+
+def test_one_plan_serves_other_lengths():
+    reports = run_within(lambda: models.esm(lengths=(256, 200, 280, 16, 230, 256)), 0.5, steps=6)
+    assert [report.recomputed_bytes > 0 for report in reports] == [True, True, True, False, True, True]
+    assert reports[1].recomputed_bytes < reports[5].recomputed_bytes
+    assert reports[4].searches == 1
+
+
+def test_a_followed_plan_predicts_the_peak():
+    report = run_within(models.mlp, 0.5)[-1]
+    assert report.predicted_peak_bytes == pytest.approx(report.peak_bytes, abs=12 * MIB)
+
+
+def test_a_step_that_fits_is_left_alone():
+    model, loss = models.mlp()
+    train(model, loss, 1)
+    before = memory.settle()
+    with attached(model, "auto") as budget:
+        train(model, loss, 2)
+        report = budget.report()
+    assert evicted_bytes(report) == report.recompute_seconds == report.searches == 0
+    assert memory.peak() - before < 1.25 * report.kept_bytes
+    assert report.steps == 2
+
+
+def test_the_report_adds_up():
+    model, loss = models.mlp()
+    limit = memory.settle() + 40 * MIB
+    with attached(model, limit) as budget:
+        train(model, loss, 1)
+        report = budget.report()
+    assert report.budget_bytes == limit
+    assert report.peak_bytes == pytest.approx(memory.peak(), abs=2 * MIB)
+    assert {"parameters", "saved activations"} <= set(report.parts)
+    assert sum(report.parts.values()) == report.peak_bytes
+    assert sum(tensor.bytes for tensor in report.tensors) == report.kept_bytes + report.recomputed_bytes
+    assert any(tensor.module == "3.up" or tensor.module == "3" for tensor in report.tensors)
+    assert not report.notes
+
+
+def test_budget_around_any_code():
+    model, loss = models.mlp()
+    expected = train(model, loss)
+    model, loss = models.mlp()
+    limit = memory.settle() + 40 * MIB
+    budget = lowtide.torch.Budget(limit)
+    torch.manual_seed(1)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    for step in range(3):
+        with budget.step():
+            optimizer.zero_grad()
+            loss(model, step).backward()
+            optimizer.step()
+    report = budget.report()
+    budget.remove()
+    assert memory.peak() <= limit
+    assert report.recomputed_bytes > 0
+    assert all(torch.equal(p, expected[name]) for name, p in model.named_parameters())
+
+
+def test_nothing_is_left_after_a_step():
+    model, loss = models.mlp()
+    with attached(model, memory.settle() + 40 * MIB):
+        train(model, loss, 2)
+        assert runtime().live_values() == 0
+    assert all("_compiled_call_impl" not in vars(module) for module in model.modules())
