@@ -2,7 +2,7 @@
 
 A contender is `plain`, `pool` (plain with lowtide's page pool), `checkpoint` (transformers'), `policy=PRESET`, or
 `growth=MIB`: a budget of the resident memory before the first step plus that much. `+disk` adds offload_dir, and `+rule`
-switches the planner off.
+switches the planner off. `+split` adds split_loss=True.
 """
 
 import json
@@ -31,7 +31,7 @@ def prepare(model: torch.nn.Module, contender: str, resident: int, folder: str) 
     if "rule" in options:
         runtime().set_planning(False)
     if kind == "growth":
-        return lowtide.torch.attach(model, resident + int(value) * MIB, offload_dir=offload_dir)
+        return lowtide.torch.attach(model, resident + int(value) * MIB, offload_dir=offload_dir, split_loss="split" in options)
     if kind == "policy":
         return lowtide.torch.attach(model, policy=value, offload_dir=offload_dir)
     if kind == "pool":

@@ -52,6 +52,20 @@ def llama() -> Workload:
     return _language_model(transformers.LlamaForCausalLM(config), torch.randint(64, (8, 512)))
 
 
+def large_vocabulary(sequences: int) -> Workload:
+    config = transformers.LlamaConfig(
+        vocab_size=49152,
+        hidden_size=576,
+        num_hidden_layers=8,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        intermediate_size=1536,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    return _language_model(transformers.LlamaForCausalLM(config), torch.randint(49152, (sequences, 512)))
+
+
 def gpt2() -> Workload:
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False))
     return _language_model(model, torch.randint(50257, (2, 256)))
@@ -86,6 +100,8 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "e35": lambda: esm(12, 480),
     "bert": bert,
     "llama": llama,
+    "vocab": lambda: large_vocabulary(4),
+    "vocab-4x": lambda: large_vocabulary(16),
     "gpt2": gpt2,
     "vit": vit,
     "resnet50": resnet50,

@@ -6,6 +6,7 @@
 #include "lowtide/bytes.h"
 #include "lowtide/simulator.h"
 #include "policy/support.h"
+#include "step/loss_slices.h"
 
 namespace lowtide::runtime {
 namespace {
@@ -105,6 +106,8 @@ BudgetError make_budget_error(const Account& account, const ModelBytes& model, c
     advice += account.disk || level.held_bytes == 0 ? " or make the batch smaller."
                                                     : ", make the batch smaller, or give offload_dir.";
   }
+  const std::string splitting = step::split_loss_advice(account.logits_bytes, activations);
+  if (!state_decides && !splitting.empty()) advice += " " + splitting;
   advice += " Later parts of the step may need more than " + format_bytes(floor) + ".";
   if (account.has_policy) advice += " What the policy keeps is never evicted: choose one that keeps less.";
   for (const std::string& note : account.notes) advice += " " + note;

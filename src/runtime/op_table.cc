@@ -94,7 +94,7 @@ std::optional<OpInfo> describe_op(const c10::OperatorHandle& op) {
 
   OpInfo info{.name = step::Symbol(schema.name())};
   info.escapes = info.unrepeatable = known.communicating.contains(space);
-  if (space != "aten" && !info.escapes) return std::nullopt;
+  if (space != "aten" && schema.name() != "lowtide::sliced_loss" && !info.escapes) return std::nullopt;
   read_arguments(schema, info);
   if (info.escapes) return info;
   if (is_view(schema) || known.unmarked_views.contains(name)) return std::nullopt;

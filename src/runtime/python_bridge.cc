@@ -143,6 +143,10 @@ void bind_account(torch::Library& library) {
            [](AccountRef self, std::int64_t state_bytes, std::int64_t growth_bytes) {
              locked([&](Runtime& r) { r.begin_update(self->account, state_bytes, growth_bytes); });
            })
+      .def("set_logits_bytes",
+           [](AccountRef self, std::int64_t bytes) {
+             locked([&](Runtime& /*r*/) { self->account->logits_bytes = bytes; });
+           })
       .def("note", [](AccountRef self,
                       const std::string& note) { locked([&](Runtime& /*r*/) { self->account->notes.insert(note); }); })
       .def("report",

@@ -4,5 +4,6 @@ from lowtide._errors import BudgetError
 from lowtide.torch._attach import attach
 from lowtide.torch._budget import Budget
 from lowtide.torch._checkpoint import checkpoint, checkpoint_name
+from lowtide.torch._loss import linear_cross_entropy
 
-__all__ = ["Budget", "BudgetError", "attach", "checkpoint", "checkpoint_name"]
+__all__ = ["Budget", "BudgetError", "attach", "checkpoint", "checkpoint_name", "linear_cross_entropy"]

@@ -17,6 +17,7 @@ from lowtide.torch._budget import Budget, Size
 from lowtide.torch._checkpoint import check_offload_dir
 from lowtide.torch._intercept import Interceptor
 from lowtide.torch._runtime import runtime
+from lowtide.torch._split_loss import Head, find_head
 
 _CACHE_NOTE = (
     "The model fills a key/value cache, which holds every layer's keys and values and which training does not need: "
@@ -39,7 +40,8 @@ def attach(
 
     A step opens with a forward pass that has gradients on, and covers the loss, the backward pass and the update.
     `policy` applies to each of the model's repeated blocks, with or without a budget. `names` maps patterns of module
-    paths to tensor names. See `Budget` for the other options.
+    paths to tensor names. `split_loss` runs the output head and the cross-entropy over slices of tokens, which changes
+    results by rounding. See `Budget` for the other options.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"attach() takes a torch.nn.Module, not {type(model).__name__}. For other code, use Budget.")
@@ -51,7 +53,12 @@ def attach(
             "lowtide.torch.checkpoint, or give a budget alone."
         )
     tensor_names(model, names)
-    return _Attachment(model, budget, policy, offload_dir, host_budget, names)
+    if split_loss and find_head(model) is None:
+        raise ValueError(
+            f"split_loss=True needs a linear output head, and {type(model).__name__} has none. Attach to the model "
+            "that makes the logits, or call lowtide.torch.linear_cross_entropy."
+        )
+    return _Attachment(model, budget, policy, offload_dir, host_budget, names, split_loss)
 
 
 class _Attachment(Budget):
@@ -63,6 +70,7 @@ class _Attachment(Budget):
         offload_dir: str | os.PathLike[str] | None,
         host_budget: Size | None,
         names: Mapping[str, str] | None,
+        split_loss: bool,
     ) -> None:
         if policy is not None and offload_dir is None and not torch.accelerator.is_available():
             value = as_policy(policy)
@@ -74,6 +82,7 @@ class _Attachment(Budget):
         self._interceptors: list[Interceptor] = []
         self._parameters: set[int] = set()
         self._has_run = False
+        self._head = Head(self._account, split_loss)
         self._intercept(model)
 
     def remove(self) -> None:
@@ -87,9 +96,10 @@ class _Attachment(Budget):
             interceptor.remove()
         blocks = set(find_blocks(model))
         names = tensor_names(model, self._names)
+        head = find_head(model)
         self._interceptors = []
         for path, module in model.named_modules():
-            interceptor = Interceptor(module, path, self._around)
+            interceptor = Interceptor(module, path, self._around_head if module is head else self._around)
             interceptor.name = names.get(path)
             interceptor.block = next(_passes.block_numbers) if path in blocks else None
             self._interceptors.append(interceptor)
@@ -124,7 +134,12 @@ class _Attachment(Budget):
         # The last step's names are complete by now, even if it was run one module at a time.
         if self._has_run:
             self._check_names()
+        if self._has_run and ours:
+            self._head.check_has_run()
         return bool(ours)
+
+    def _around_head(self, at: Interceptor, module: torch.nn.Module, call: Callable[..., Any], *arguments: Any) -> Any:
+        return self._around(at, module, functools.partial(self._head.run, module, call), *arguments)
 
     def _around(
         self,
