@@ -1,0 +1,65 @@
+#include "compiled/stages.h"
+
+#include <algorithm>
+
+#include "lowtide/simulator.h"
+
+namespace lowtide {
+namespace {
+
+// What the plan lets go of at the end of each step.
+std::vector<std::int64_t> freed_bytes(const Graph& graph, const Plan& plan, const Simulation& simulation) {
+  std::vector<std::int64_t> freed(plan.steps.size());
+  for (const Lifetime& stay : simulation.lifetimes) freed[stay.last_step] += graph.values[stay.value].bytes;
+  for (std::size_t at = 0; at < plan.steps.size(); ++at) {
+    if (plan.steps[at].kind == PlanStep::Kind::run) freed[at] += graph.ops[plan.steps[at].id].workspace_bytes;
+  }
+  return freed;
+}
+
+std::vector<bool> ops_apart(const Graph& graph, const std::vector<OpId>& alone) {
+  std::vector<bool> apart(graph.ops.size());
+  for (const OpId op : alone) apart.at(op) = true;
+  for (std::size_t op = 0; op < graph.ops.size(); ++op) {
+    const auto& loop = graph.ops[op].loop;
+    if (!loop) continue;
+    apart[op] = true;
+    if (loop->reverse) apart[*loop->reverse] = true;
+  }
+  return apart;
+}
+
+}  // namespace
+
+std::vector<Stage> split_stages(const Graph& graph, const Plan& plan, std::int64_t spare_bytes,
+                                const std::vector<OpId>& alone, std::int32_t break_step) {
+  const Simulation simulation = simulate(graph, plan);
+  const std::int64_t limit = simulation.peak_bytes + std::max<std::int64_t>(spare_bytes, 0);
+  const std::vector<std::int64_t> freed = freed_bytes(graph, plan, simulation);
+  const std::vector<bool> apart = ops_apart(graph, alone);
+
+  std::vector<Stage> stages;
+  std::vector<std::int32_t> ran_at(graph.ops.size(), -1);
+  std::vector<std::int32_t> copied_at(graph.values.size(), -1);
+  std::int64_t unfreed = 0;
+  bool closed = true;
+  for (std::int32_t at = 0; at < std::ssize(plan.steps); ++at) {
+    const PlanStep& step = plan.steps[at];
+    const bool runs = step.kind == PlanStep::Kind::run;
+    const bool single = runs && apart[step.id];
+    std::int32_t& previous = (runs ? ran_at : copied_at)[step.id];
+    const std::int64_t spare = limit - simulation.steps[at].live_bytes;
+    if (closed || single || at == break_step || unfreed > spare || previous >= stages.back().first_step) {
+      stages.push_back({at, at, spare});
+      unfreed = 0;
+    }
+    stages.back().end_step = at + 1;
+    stages.back().spare_bytes = std::min(stages.back().spare_bytes, spare - unfreed);
+    unfreed += freed[at];
+    previous = at;
+    closed = single;
+  }
+  return stages;
+}
+
+}  // namespace lowtide
