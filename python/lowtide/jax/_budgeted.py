@@ -1,0 +1,247 @@
+"""`jit` and `value_and_grad` under a memory budget."""
+
+import functools
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
+
+from lowtide import _core
+from lowtide.jax import _device, _internals, _report, _static
+from lowtide.jax._device import Device
+from lowtide.jax._fit import Fit, Request, Run
+from lowtide.jax._model import Inputs
+from lowtide.jax._policy import AnyPolicy, Choices
+
+_PLATFORMS = {"cuda": "gpu", "rocm": "gpu"}  # Lowering's names, and the names that devices give.
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A step for one platform, as `lowtide.jax.export` needs it."""
+
+    function: Any  # A `jax.jit`.
+    xla_flags: tuple[str, ...]  # Those that the plan relies on.
+    budget_bytes: int | None
+    peak_bytes: int
+    verified: bool  # Whether `peak_bytes` comes from a compiled program.
+
+
+def _tracers(args: Any, kwargs: Any) -> list[Any]:
+    """Inside a `jax.jit`, its flat arguments: the static ones are never tracers."""
+    return [leaf for leaf in jax.tree.leaves((args, kwargs)) if isinstance(leaf, jax.core.Tracer)]
+
+
+def _placement(leaf: Any) -> Any:
+    return None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
+
+
+class Jitted:
+    """What `lowtide.jax.jit` returns. It is called, traced and lowered like the result of `jax.jit`."""
+
+    def __init__(self, fun: Callable[..., Any], budget: int | str | None, policy: AnyPolicy, **options: Any) -> None:
+        if budget is None and policy is None:
+            raise TypeError('Give a budget, such as budget="6GiB", or a policy.')
+        functools.update_wrapper(self, fun, updated=())
+        self._fun, self._options = fun, options
+        self._budget_bytes = None if budget is None else _device.budget_bytes(budget)
+        self._choices = None if policy is None else Choices(policy)
+        self._plain = jax.jit(fun, **options)
+        # JAX traces a function once for each set of shapes, static arguments and settings, so the jaxpr stands for all.
+        self._fits: dict[Any, Fit] = {}
+        self._latest: Fit | None = None
+        self._steps = 0
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        traced = self._plain.trace(*args, **kwargs)
+        fit = self._fit(traced, args, kwargs)
+        self._steps += 1
+        if not _internals.is_tracing():
+            return fit.chosen.jitted(*args, **kwargs)
+        if fit.chosen.run is None:
+            return self._plain(*args, **kwargs)
+        run = functools.partial(_differentiable(fit.chosen.run, traced), *_internals.captured_tracers(traced))
+        return self._jit(run, traced)(*args, **kwargs)
+
+    def trace(self, *args: Any, **kwargs: Any) -> "_Traced":
+        return _Traced(functools.partial(self._fit, self._plain.trace(*args, **kwargs), args, kwargs))
+
+    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """Plans the step for these arguments, which may be `jax.ShapeDtypeStruct`s, and lowers it."""
+        return self.trace(*args, **kwargs).lower()
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        return self._plain.eval_shape(*args, **kwargs)
+
+    def clear_cache(self) -> None:
+        """Forgets every plan and compiled program."""
+        self._fits.clear()
+        self._plain.clear_cache()
+
+    def report(self) -> _core.Report:
+        """The plan and the compiled size of the latest call."""
+        if self._latest is None:
+            raise RuntimeError("There is no report before the function has been called or lowered.")
+        return _report.report(self._latest, self._steps)
+
+    def _planned(self, *args: Any, platform: str | None = None) -> Planned:
+        fit = self._fit(self._plain.trace(*args), args, {}, platform)
+        return Planned(fit.chosen.jitted, (), self._budget_bytes, fit.chosen.size_bytes, fit.chosen.parts is not None)
+
+    def _jit(self, run: Run, traced: Any) -> Any:
+        tree = traced.out_tree
+
+        @functools.wraps(self._fun, updated=())
+        def planned(*args: Any, **kwargs: Any) -> Any:
+            return tree.unflatten(run(*_tracers(args, kwargs)))
+
+        return jax.jit(planned, **self._options)
+
+    def _fit(self, traced: Any, args: Any, kwargs: Any, platform: str | None = None) -> Fit:
+        placements = tuple(map(_placement, jax.tree.leaves((args, kwargs))))
+        key = traced.jaxpr, placements, platform, _internals.is_tracing()
+        if key not in self._fits:
+            self._fits[key] = Fit(self._request(traced, args, kwargs, placements, platform))
+        self._latest = self._fits[key]
+        return self._latest
+
+    def _request(self, traced: Any, args: Any, kwargs: Any, placements: Sequence[Any], platform: str | None) -> Request:
+        jaxpr = _internals.traced_jaxpr(traced)
+        nested = _internals.is_tracing()
+        stage = _stage_alone(jaxpr) if nested else self._stage_whole(traced, args, kwargs)
+        unverified = "the step uses the axes of a shard_map or vmap around it" * (
+            nested and _internals.has_bound_axes()
+        )
+        count, device = 1, Device.of(jax.config.jax_default_device or jax.devices()[0])
+        if not unverified and (jax.device_count() > 1 or jax.default_backend() != "cpu"):
+            count, devices = _internals.lowered_devices(stage(None)[1].lower())
+            device = Device.of(devices[0]) if devices else device
+            unverified = "" if devices else "its mesh is abstract"
+        if platform and _PLATFORMS.get(platform, platform) != device.platform:
+            device, unverified = Device(platform), f"it is planned for {platform}, on a {device.platform}"
+        leaves = jax.tree.leaves_with_path(traced.args_info)
+        names = [jax.tree_util.keystr(path[1:], simple=True, separator=".") for path, _ in leaves]
+        inputs = Inputs(names, [info.donated and not nested for _, info in leaves])
+        place = f"{getattr(self._fun, '__name__', 'the step')} as compiled for {device.platform}"
+        return Request(jaxpr, inputs, self._budget_bytes, self._choices, device, count > 1, stage, place, unverified)
+
+    def _stage_whole(self, traced: Any, args: Any, kwargs: Any) -> Callable[[Run | None], tuple[Any, Any]]:
+        args, kwargs = jax.tree.map(_internals.without_data, (args, kwargs))
+
+        def stage(run: Run | None) -> tuple[Any, Any]:
+            jitted = self._jit(run, traced) if run else self._plain
+            return jitted, jitted.trace(*args, **kwargs)
+
+        return stage
+
+
+def _stage_alone(jaxpr: Any) -> Callable[[Run | None], tuple[Any, Any]]:
+    """Under someone else's trace, the step is measured as a program of its own."""
+
+    def stage(run: Run | None) -> tuple[Any, Any]:
+        flat = run or jaxpr_as_fun(jaxpr)
+        return None, _internals.trace_types(jax.jit(lambda *inputs: flat(*inputs)), jaxpr.in_avals)
+
+    return stage
+
+
+def _differentiable(run: Run, traced: Any) -> Run:
+    """A planned step has lost its custom derivative rules, so derivatives of it are taken of the step as written."""
+    planned = jax.custom_jvp(lambda *inputs: run(*inputs))
+    planned.defjvp(functools.partial(jax.jvp, jaxpr_as_fun(_internals.traced_jaxpr(traced))))
+    return planned
+
+
+class _Traced:
+    """Like `jax.stages.Traced`, but planned for the platform that it is lowered for."""
+
+    def __init__(self, fit: Callable[..., Fit]) -> None:
+        self._fit = fit
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._fit().chosen.traced, name)
+
+    def lower(self, *, lowering_platforms: Sequence[str] | None = None, **options: Any) -> jax.stages.Lowered:
+        platform = lowering_platforms[0] if lowering_platforms and len(lowering_platforms) == 1 else None
+        return self._fit(platform).chosen.traced.lower(lowering_platforms=lowering_platforms, **options)
+
+
+def jit(
+    fun: Callable[..., Any] | None = None,
+    /,
+    *,
+    budget: int | str | None = None,
+    policy: AnyPolicy = None,
+    **options: Any,
+) -> Any:
+    """`jax.jit` within a memory budget.
+
+    The budget bounds arguments + outputs + temporaries - aliased bytes of the compiled step on each device, by
+    `memory_analysis()`. A step that fits is left alone; one that cannot be made to fit raises `lowtide.BudgetError`.
+    Every choice that `policy` spells out binds. The other options are those of `jax.jit`. Without `fun`, this gives a
+    decorator.
+    """
+    if fun is None:
+        return functools.partial(jit, budget=budget, policy=policy, **options)
+    return Jitted(fun, budget, policy, **options)
+
+
+class ValueAndGrad:
+    """What `lowtide.jax.value_and_grad` returns."""
+
+    def __init__(self, stock: Callable[..., Any], argnums: Sequence[int], budget: Any, policy: AnyPolicy) -> None:
+        functools.update_wrapper(self, stock, updated=())
+        self._stock, self._argnums = stock, argnums
+
+        def flat(static: _static.Static, arrays: list[Any]) -> Any:
+            args, kwargs = static.merge(arrays)
+            return _static.partition(stock(*args, **kwargs))
+
+        flat.__name__ = getattr(stock, "__name__", "value_and_grad")
+        self._jitted = Jitted(flat, budget, policy)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        differentiated = {at % len(args) for at in self._argnums if -len(args) <= at < len(args)}
+        call = [jax.tree.map(_as_array, arg) if at in differentiated else arg for at, arg in enumerate(args)], kwargs
+        parts = _static.partition(call)
+        if (
+            _internals.is_tracing()
+            and self._jitted._fit(self._jitted._plain.trace(*parts), parts, {}).chosen.run is None
+        ):
+            return self._stock(*args, **kwargs)
+        static, arrays = self._jitted(*parts)
+        return static.merge(arrays)
+
+    def report(self) -> _core.Report:
+        """The plan and the compiled size of the latest call."""
+        return self._jitted.report()
+
+
+def _as_array(leaf: Any) -> Any:
+    return jnp.asarray(leaf) if isinstance(leaf, float | complex) else leaf
+
+
+def value_and_grad(
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    *,
+    budget: int | str | None = None,
+    policy: AnyPolicy = None,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+) -> ValueAndGrad:
+    """`jax.value_and_grad` within a memory budget.
+
+    The budget bounds the function's own arguments, outputs and temporaries, as for `lowtide.jax.jit`. It may be called
+    alone or inside `jax.jit`, and bounds nothing else that is compiled with it. Arguments that are not arrays are static.
+    """
+    stock = jax.value_and_grad(fun, argnums, has_aux, holomorphic=holomorphic, allow_int=allow_int)
+    return ValueAndGrad(stock, [argnums] if isinstance(argnums, int) else argnums, budget, policy)

@@ -1,0 +1,69 @@
+"""The device that a step is planned for."""
+
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from lowtide import _core
+
+# Some compilers reject the copy of a value of a few elements, and offloading one gains nothing.
+_SMALLEST_OFFLOAD_BYTES = 128
+_STAND_IN = "a100"  # For an accelerator that the cost model does not know: only the ratios of its rates matter.
+
+NO_OFFLOADING = (
+    "XLA's CPU backend does not move values to pinned_host, so on a CPU lowtide recomputes what the policy offloads."
+)
+
+
+@dataclass(frozen=True)
+class Device:
+    platform: str
+    kind: str = ""
+
+    @staticmethod
+    def of(device: Any) -> "Device":
+        return Device(device.platform, device.device_kind)
+
+    @staticmethod
+    def named(name: str) -> "Device":
+        """One that the cost model knows."""
+        profile = _core.device_profile(name)
+        return Device("gpu" if profile.is_gpu else "cpu", profile.name)
+
+    @property
+    def offloads(self) -> bool:
+        return self.platform != "cpu"
+
+    @property
+    def profile(self) -> _core.DeviceProfile:
+        if not self.offloads:
+            return _core.device_profile("cpu")
+        return _core.find_device_profile(self.kind) or _core.device_profile(_STAND_IN)
+
+    def tiers(self) -> list[_core.Tier]:
+        if not self.offloads:
+            return []
+        rate, latency = self.profile.link_bytes_per_second, self.profile.link_latency_seconds
+        # Pinned memory cannot be swapped, and each local device has its own step. Another machine's is not known.
+        is_here = jax.default_backend() == self.platform
+        capacity = _core.available_memory_bytes() // (2 * jax.local_device_count()) if is_here else 1 << 50
+        return [_core.Tier("pinned_host", capacity, rate, rate, latency, latency)]
+
+    def nearest_placement(self, placement: str, size_bytes: int) -> str:
+        """What becomes of a value on this device when a policy asks for `placement`."""
+        if placement != "offload":
+            return placement
+        return "device" if size_bytes < _SMALLEST_OFFLOAD_BYTES else "offload" if self.offloads else "remat"
+
+
+def budget_bytes(budget: int | str) -> int:
+    """Reads bytes, "6GiB", "80%" or "auto". The last two are shares of the default device's memory."""
+    if isinstance(budget, bool) or not isinstance(budget, numbers.Real | str):
+        raise TypeError(f'A budget is a number of bytes or a text such as "6GiB", "80%" or "auto", not {budget!r}.')
+    text = str(budget)
+    if "%" not in text and "auto" not in text.lower():
+        return _core.parse_bytes(text)
+    stats = jax.local_devices()[0].memory_stats() or {}
+    return _core.parse_budget(text, stats.get("bytes_limit") or _core.available_memory_bytes())

@@ -1,0 +1,196 @@
+"""Follows a plan while JAX traces, so that the plan becomes a jaxpr."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from lowtide import _core
+from lowtide.jax import _internals, _sweeps
+from lowtide.jax._kernels import Kernel
+from lowtide.jax._model import Model
+from lowtide.jax._program import Op, Var
+from lowtide.jax._sweeps import Row
+
+# A value on the device is its Var. Its copy on the host is that Var in a tuple.
+_Slot = Var | tuple[Var]
+_Values = dict[_Slot, Any]
+
+
+@dataclass
+class _Step:
+    reads: Sequence[_Slot]
+    writes: Sequence[_Slot]
+    kernel: Kernel | None = None  # None for a copy.
+    spare_bytes: int = 0
+
+
+def _slots(values: Iterable[_Slot]) -> dict[_Slot, None]:
+    return dict.fromkeys(var for var in values if not isinstance(var, Var) or var.constant is None)
+
+
+def _read(values: _Values, slot: _Slot) -> Any:
+    if isinstance(slot, Var) and slot.constant is not None:
+        return slot.constant
+    value = values[slot]
+    return value.read() if isinstance(value, Row) else value
+
+
+@dataclass
+class _Part:
+    """The stages that give some values, without the steps that those do not need."""
+
+    stages: list[tuple[list[_Step], list[_Slot]]]  # Each with what later ones read of it.
+    needs: list[_Slot]
+
+    @staticmethod
+    def of(stages: Sequence[list[_Step]], wanted: Iterable[Var], takes_part: Callable[[Op], bool]) -> "_Part":
+        live, kept = _slots(wanted), []
+        for stage in reversed(stages):
+            after, steps = set(live), []
+            for step in reversed(stage):
+                root = step.kernel.root if step.kernel else None
+                if root and not takes_part(root):
+                    continue
+                if (root and root.effects) or any(slot in live for slot in step.writes):
+                    steps.append(step)
+                    for slot in step.writes:
+                        live.pop(slot, None)
+                    live.update(dict.fromkeys(step.reads))
+            if steps:
+                kept.append((steps[::-1], [slot for step in steps for slot in step.writes if slot in after]))
+        return _Part(kept[::-1], list(live))
+
+
+class Emitter:
+    """A plan for a whole step, or for one trip through a region."""
+
+    def __init__(self, model: Model, plan: _core.Plan, spare_bytes: int) -> None:
+        self._model = model
+        self._loops = {model.kernels[loop.op].root.region: loop for loop in plan.loops}
+        steps = plan.steps
+        turn = model.turn(steps)
+        alone = [at for at, kernel in enumerate(model.kernels) if not _can_be_sealed(kernel.root.outputs)]
+        self._forward: list[list[_Step]] = []
+        self._backward: list[list[_Step]] = []
+        for stage in _core.split_stages(model.graph, plan, spare_bytes, alone, turn):
+            part = self._forward if stage.first_step < turn else self._backward
+            part.append([self._step(step, stage.spare_bytes) for step in steps[stage.first_step : stage.end_step]])
+        if model.hosted:
+            _add_transfers(self._forward, self._backward, model.hosted, model.region.carry)
+        if model.region is None or model.region.forward is None:
+            self._forward, self._backward = [], self._forward + self._backward
+
+    def _step(self, step: _core.PlanStep, spare_bytes: int) -> _Step:
+        if step.kind == _core.PlanStep.Kind.run:
+            kernel = self._model.kernels[step.id]
+            return _Step(kernel.inputs, kernel.root.outputs, kernel, spare_bytes)
+        var = self._model.values[step.id]
+        return _Step([var], [(var,)]) if step.kind == _core.PlanStep.Kind.offload else _Step([(var,)], [var])
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        program = self._model.program
+        part = _Part.of(self._backward, program.outputs, lambda op: True)
+        values = self._run(part, dict(zip(program.inputs, inputs, strict=True)))
+        return [_read(values, var) for var in program.outputs]
+
+    def _backward_part(self, branch: int) -> tuple[_Part, list[Any]]:
+        """One branch's backward steps, and what they need of its forward steps."""
+        region = self._model.region
+        ends = region.branches[branch]
+        part = _Part.of(self._backward, ends.backward_outputs, lambda op: op.branch == branch)
+        given = {*ends.forward_inputs, *ends.backward_inputs}.difference(region.carry)
+        return part, [slot for slot in part.needs if slot not in given]
+
+    def forward(
+        self, branch: int, inputs: Sequence[Any], replayed: Sequence[Any] | None = None
+    ) -> tuple[list[Any], list[Any], list[Any]]:
+        ends = self._model.region.branches[branch]
+        kept = self._backward_part(branch)[1]
+        carry = ends.forward_outputs[: len(self._model.region.carry)]
+        lasting = self._model.lasting
+        replay = _Part.of(
+            self._forward,
+            carry + kept,
+            lambda op: op.branch == branch and lasting.isdisjoint(op.outputs) and not op.once,
+        )
+        single: list[Any] = [slot for slot in replay.needs if slot not in ends.forward_inputs]
+        values: _Values = dict(zip(ends.forward_inputs, inputs, strict=True))
+        if replayed is None:
+            outputs = ends.forward_outputs
+            part = _Part.of(self._forward, outputs + kept + single, lambda op: op.branch == branch)
+        else:
+            outputs, part = carry, replay
+            values.update(zip(single, replayed, strict=True))
+        self._run(part, values)
+        outputs, kept, single = ([_read(values, var) for var in group] for group in (outputs, kept, single))
+        return outputs, kept, single
+
+    def backward(self, branch: int, inputs: Sequence[Any], kept: Sequence[Any], own: Sequence[Any]) -> list[Any]:
+        ends = self._model.region.branches[branch]
+        part, slots = self._backward_part(branch)
+        values = dict(zip([*ends.forward_inputs, *ends.backward_inputs, *slots], [*inputs, *own, *kept], strict=True))
+        self._run(part, values)
+        return [_read(values, var) for var in ends.backward_outputs]
+
+    def _run(self, part: _Part, values: _Values) -> _Values:
+        # Each stage waits for a token that the one before gives with its outputs.
+        token = lax.optimization_barrier(np.int32(0)) if len(part.stages) > 1 else None
+        for steps, outputs in part.stages:
+            if token is None or not _can_be_sealed(outputs):
+                results = self._run_stage(steps, outputs, values)
+            else:
+                results, token = _internals.run_sealed(
+                    lambda steps=steps, outputs=outputs, token=token: lax.optimization_barrier(  # type: ignore[misc]
+                        (self._run_stage(steps, outputs, values), token)
+                    )
+                )
+            values.update(zip(outputs, results, strict=True))
+        return values
+
+    def _run_stage(self, steps: list[_Step], outputs: list[_Slot], outer: _Values) -> list[Any]:
+        values: _Values = {}
+
+        def read(slot: _Slot) -> Any:
+            if slot not in values:
+                values[slot] = _read(outer, slot)
+            return values[slot]
+
+        for step in steps:
+            if step.kernel is None:
+                space = jax.memory.Space.Device if isinstance(step.writes[0], Var) else jax.memory.Space.Host
+                values[step.writes[0]] = jax.device_put(read(step.reads[0]), space)
+                continue
+            for op in step.kernel.ops:
+                if op is step.kernel.root or op.outputs[0] not in values:
+                    results = self._apply(op, [read(var) for var in op.inputs], step.spare_bytes)
+                    values.update(zip(op.outputs, results, strict=True))
+        return [values[slot] for slot in outputs]
+
+    def _apply(self, op: Op, inputs: list[Any], spare_bytes: int) -> Sequence[Any]:
+        if op.region is None:
+            return op.apply(*inputs)
+        model, loop = self._model.bodies[op.region], self._loops.get(op.region)
+        body = Emitter(model, loop.body if loop else _core.plain_plan(model.graph), spare_bytes)
+        return _sweeps.run(op.region, body, loop.segments if loop else [], inputs, forward=op.is_forward_sweep)
+
+
+def _add_transfers(forward: list[list[_Step]], backward: list[list[_Step]], hosted: set[Var], carry: list[Var]) -> None:
+    """Offloads each value as soon as it is made, and fetches it just before the backward pass first reads it."""
+    made = {var for stage in forward for step in stage for var in step.writes}
+    for stage in forward:
+        stage += [_Step([var], [(var,)]) for step in stage for var in step.writes if var in hosted]  # type: ignore[list-item]
+    forward[0][:0] = [_Step([var], [(var,)]) for var in carry if var in hosted]
+    waiting = hosted & {*made, *carry}
+    for stage in backward:
+        fetched = dict.fromkeys(var for step in stage for var in step.reads if var in waiting)
+        waiting.difference_update(fetched)
+        stage[:0] = [_Step([(var,)], [var]) for var in fetched]  # type: ignore[list-item]
+
+
+def _can_be_sealed(outputs: Iterable[_Slot]) -> bool:
+    """A mutable reference cannot leave a call."""
+    return all(not isinstance(var, Var) or var.aval is None or var.is_array for var in outputs)

@@ -1,0 +1,69 @@
+"""What lowtide knows of JAX's primitives. One that is not listed here is kept whole and runs exactly once."""
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Calls whose body replaces them, and the parameter that holds it. By then, every derivative has been taken.
+CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "call": "call_jaxpr",
+    "closed_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+
+# These move no bytes.
+VIEWS = _names("""
+    reshape squeeze name stop_gradient pvary random_wrap random_unwrap random_clone sharding_constraint
+""")
+
+# These only rearrange, which XLA folds into whatever reads them.
+LAYOUTS = VIEWS | _names("""
+    broadcast_in_dim transpose slice dynamic_slice iota pad rev tile copy empty empty2 axis_index platform_index
+""")
+
+# XLA repeats these in every kernel that reads them.
+CHEAP = _names("""
+    abs add add_any and bitcast_convert_type ceil clamp clz complex concatenate conj convert_element_type eq eq_to
+    floor ge gt imag integer_pow is_finite le le_to lt lt_to max min mul mulhi ne neg nextafter not one_minus_square or
+    population_count real reduce_precision round select_n shift_left shift_right_arithmetic shift_right_logical sign
+    square stack sub xor
+""")
+
+# XLA fuses these into a single reader.
+COSTLY = _names("""
+    acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt cos cosh digamma div erf erf_inv erfc exp exp2
+    expm1 lgamma log log1p log2 logistic pow rem rsqrt sin sinh sqrt tan tanh
+""")
+
+FUSIBLE = LAYOUTS | CHEAP | COSTLY
+
+REDUCTIONS = _names("argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor")
+
+RANDOM = _names("random_bits random_gamma rng_bit_generator threefry2x32 threefry4x32 philox2x32 philox4x32")
+
+CONTAINERS = _names("scan while cond shard_map")
+
+COLLECTIVES = _names("""
+    all_gather all_gather_invariant all_gather_reduced all_to_all pbroadcast pmax pmin ppermute psum psum_invariant
+    ragged_all_to_all reduce_scatter reshard unreduced_psum unreduced_reduce_scatter
+""")
+
+_WHOLE = _names("""
+    approx_top_k cholesky cholesky_update conv_general_dilated cumlogsumexp cummax cummin cumprod cumsum dot_general
+    dynamic_update_slice eig eigh fft gather geqp3 geqrf hessenberg householder_product igamma igamma_grad_a igammac
+    iota_2x32_shape lu lu_pivots_to_permutation optimization_barrier ormqr polygamma qr ragged_dot_general
+    random_fold_in random_seed random_split reduce reduce_window reduce_window_max reduce_window_min reduce_window_sum
+    regularized_incomplete_beta scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub schur
+    select_and_gather_add select_and_scatter select_and_scatter_add sort svd symmetric_product top_k triangular_solve
+    tridiagonal tridiagonal_solve zeta
+""")
+
+REPEATABLE = FUSIBLE | REDUCTIONS | RANDOM | CONTAINERS | _WHOLE
+
+# Known, and yet not to be repeated.
+SINGLE = COLLECTIVES | _names("device_put rng_uniform create_token after_all")

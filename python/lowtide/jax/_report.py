@@ -1,0 +1,166 @@
+"""What a planned step tells its user."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING, Any
+
+from lowtide import _core
+from lowtide.jax import _containers
+from lowtide.jax._device import NO_OFFLOADING, Device
+from lowtide.jax._model import Model
+from lowtide.jax._policy import Choices
+from lowtide.jax._program import Op
+
+if TYPE_CHECKING:
+    from lowtide.jax._fit import Candidate, Fit
+
+_size = _core.format_bytes
+
+
+def _bodies(model: Model, plan: _core.Plan) -> Iterator[tuple[Model, _core.Plan, list[int]]]:
+    """Each region's model, its plan for one trip and its segments."""
+    loops = {model.kernels[loop.op].root.region: loop for loop in plan.loops}
+    for region, body in model.bodies.items():
+        loop = loops.get(region)
+        yield (body, loop.body, loop.segments) if loop else (body, _core.plain_plan(body.graph), [])
+
+
+def saved_tensors(model: Model, plan: _core.Plan, trips: int = 1, replayed: bool = False) -> list[_core.SavedTensor]:
+    """What the backward pass reads. A value in a loop counts for all trips."""
+    steps = Counter((step.kind, step.id) for step in plan.steps)
+    ids = {var: at for at, var in enumerate(model.values)}
+    tensors = []
+    for var, maker in model.crossing(plan).items():
+        placement = "device"
+        if (replayed and var not in model.lasting) or steps[_core.PlanStep.Kind.run, maker] > 1:
+            placement = "remat"
+        elif var in model.hosted or steps[_core.PlanStep.Kind.offload, ids[var]]:
+            placement = "offload"
+        op = model.kernels[maker].root
+        tensors.append(_core.SavedTensor(var.name, op.module, op.name, trips * var.bytes, placement))
+    for body, body_plan, segments in _bodies(model, plan):
+        region = body.region
+        count = _containers.trips(region.forward) if region.forward else 1
+        checkpoints = -(-count // segments[0]) if segments else count
+        for var in region.carry:
+            placement = "remat" if replayed else "offload" if var in body.hosted and not segments else "device"
+            size = trips * checkpoints * var.bytes
+            tensors.append(_core.SavedTensor(var.name, region.forward.module, "carry", size, placement))
+        tensors += saved_tensors(body, body_plan, trips * count, replayed or bool(segments))
+    return tensors
+
+
+def loop_notes(model: Model, plan: _core.Plan) -> Iterator[str]:
+    for body, body_plan, segments in _bodies(model, plan):
+        if segments:
+            op = body.region.forward
+            lengths = ", then of ".join(f"{length:,}" for length in segments)
+            yield f"The scan of {_containers.trips(op):,} steps at {op.module} is run again in segments of {lengths}."
+        yield from loop_notes(body, body_plan)
+
+
+def policy_notes(choices: Choices, model: Model, device: Device) -> list[str]:
+    """Where a policy did not do what it says."""
+    models = list(model.walk())
+    notes = [choices.unmatched_names({name for each in models for name in each.program.names()})]
+    offloaded = {var for each in models for var, place in each.chosen.items() if place == "offload"}
+    if offloaded and not device.offloads:
+        notes.append(NO_OFFLOADING)
+    useful = {var.name for each in models for var in each.needed_backward()}
+    asked = {var.name for each in models for var, place in each.chosen.items() if place != "remat" and var.name}
+    if idle := sorted(asked.intersection(var.name for var in offloaded) - useful):
+        notes.append(no_effect(idle))
+    return list(filter(None, notes))
+
+
+def no_effect(names: list[str]) -> str:
+    return (
+        f"Offloading {', '.join(map(repr, names))} has no effect: the backward pass of its block does not read it. "
+        "To offload what one block hands to the next, name it where the next block starts."
+    )
+
+
+def fill(report: _core.Report, model: Model, plan: _core.Plan, offloaded_names: Collection[str] = ()) -> None:
+    """Sets what a report takes from a plan."""
+    tensors = [
+        _core.SavedTensor(each.name, each.module, each.op, each.bytes, "offload")
+        if each.name in offloaded_names
+        else each
+        for each in saved_tensors(model, plan)
+    ]
+    report.graph, report.plan, report.tensors = model.graph, plan, tensors
+    report.kept_bytes, report.recomputed_bytes, report.offloaded_bytes = (
+        sum(tensor.bytes for tensor in tensors if tensor.placement == placement)
+        for placement in ("device", "remat", "offload")
+    )
+
+
+def unknown_note(primitives: set[str]) -> str:
+    return (
+        f"lowtide does not know what {', '.join(sorted(primitives))} does, nor its time and scratch memory: "
+        "each call is kept whole and runs once."
+    )
+
+
+def _notes(fit: "Fit", plan: _core.Plan) -> Iterator[str]:
+    request, result = fit.request, fit.chosen.result
+    if result is None:
+        yield "The step fits as it is written, and is left alone."
+        if fit.importer.checkpointed:
+            yield "Its own jax.checkpoint regions stay. They are planned afresh only if the step does not fit."
+    else:
+        before = fit.plain.size_bytes if fit.plain else fit.plain_bytes
+        how = "" if fit.plain and fit.plain.parts else " by lowtide's model"
+        yield f"Without a plan the step takes {_size(before)}{how}."
+        if result.plain_seconds:
+            yield f"The plan is predicted to take {result.seconds / result.plain_seconds:.2f} times as long as a plain step."
+        if fit.importer.checkpointed:
+            yield "The step's own jax.checkpoint regions were planned afresh. Pass policy= to fix choices."
+        yield from loop_notes(fit.model, plan)
+        if fit.importer.unknown:
+            yield unknown_note(fit.importer.unknown)
+    policy = policy_notes(request.choices, fit.model, request.device) if request.choices else []
+    yield from policy
+    if result and not request.device.offloads and NO_OFFLOADING not in policy:
+        yield "XLA's CPU backend does not move values to pinned_host, so nothing is offloaded: it is recomputed."
+    if request.sharded:
+        yield "The step is sharded: every size is for one device."
+    if request.unverified:
+        yield f"The peak is lowtide's prediction, and was not held against a compiled program: {request.unverified}."
+
+
+def report(fit: "Fit", steps: int) -> _core.Report:
+    chosen = fit.chosen
+    plan = chosen.result.plan if chosen.result else _core.plain_plan(fit.model.graph)
+    report = _core.Report()
+    fill(report, fit.model, plan)
+    report.budget_bytes, report.peak_bytes = fit.request.budget_bytes, chosen.size_bytes
+    report.predicted_peak_bytes = chosen.result.peak_bytes if chosen.result else None
+    report.parts = chosen.parts or {}
+    report.steps, report.searches = steps, fit.searches
+    report.notes = list(_notes(fit, plan))
+    return report
+
+
+def _largest(fit: "Fit", result: Any) -> str:
+    model = fit.model
+    makers = {var: kernel.root for kernel in model.kernels for var in kernel.root.outputs}
+    alive = [model.values[at] for at in result.alive_at_peak[:3]]
+    listed = ", ".join(f"{_size(var.bytes)} from {_where(makers[var])}" for var in alive if var.bytes)
+    return f"The peak is in {_where(model.kernels[result.peak_op].root)}" + (f", with {listed}. " if listed else ". ")
+
+
+def _where(op: Op) -> str:
+    return f"{op.name} at {op.module}" if op.module else op.name
+
+
+def advice(fit: "Fit", smallest: "Candidate") -> str:
+    text = _largest(fit, smallest.result) if smallest.result else ""
+    text += f"Raise the budget to {smallest.size_bytes} bytes, or shrink the batch."
+    if smallest.parts and not any(fit.request.inputs.donated) and 10 * smallest.parts["outputs"] > smallest.size_bytes:
+        text += " With donate_argnums, lowtide.jax.jit writes outputs over the arguments that they replace."
+    if fit.request.choices:
+        text += f" The policy {fit.request.choices!r} fixes choices that the planner might make otherwise."
+    if fit.importer.unknown:
+        text += " " + unknown_note(fit.importer.unknown)
+    return text

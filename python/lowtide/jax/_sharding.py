@@ -1,0 +1,139 @@
+"""Per-device sizes, and the collectives that XLA's partitioner will add to a sharded step."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from lowtide.jax import _containers
+from lowtide.jax._primitives import FUSIBLE, RANDOM, REDUCTIONS
+from lowtide.jax._program import Builder, Op, Program, Var, constraint
+
+_KEEP_AXES_ONLY = {"reshape", "squeeze", "broadcast_in_dim", "transpose"}
+
+
+def annotate(program: Program, trace: Callable[[Callable[..., Any]], Any]) -> Program:
+    """Compiles the step once to learn how each value is sharded, and marks the ops that communicate as `once`."""
+    traced = trace(functools.partial(_inspected, program))
+    traced.lower().compile({"xla_backend_optimization_level": 0})
+    return _with_collectives(program, in_loop=False)
+
+
+def _inspected(program: Program, *inputs: Any) -> list[Any]:
+    values: dict[Var, Any] = {}
+
+    def write(variables: Sequence[Var], results: Sequence[Any]) -> None:
+        for var, value in zip(variables, results, strict=True):
+            values[var] = value
+            if (
+                var.is_array
+                and var.aval.ndim
+                and var.bytes
+                and not jax.dtypes.issubdtype(var.aval.dtype, jax.dtypes.extended)
+            ):
+                jax.debug.inspect_array_sharding(value, callback=functools.partial(_note, var))
+
+    def read(variables: Sequence[Var]) -> list[Any]:
+        return [values[var] if var.constant is None else var.constant for var in variables]
+
+    write(program.inputs, inputs)
+    for op in program.ops:
+        if _is_partitioned(op):
+            bodies = [functools.partial(_inspected, body) for body in op.bodies]
+            write(op.outputs, _containers.rebuild(op, bodies, read(op.inputs)))
+        else:
+            write(op.outputs, op.apply(*read(op.inputs)))
+    return read(program.outputs)
+
+
+def _is_partitioned(op: Op) -> bool:
+    """Whether XLA partitions the op's bodies. A shard_map's is written for one device already."""
+    return _containers.can_rebuild(op) and op.name != "shard_map"
+
+
+def _note(var: Var, sharding: Any) -> None:
+    if isinstance(sharding, NamedSharding):
+        var.sharding = NamedSharding(sharding.mesh, sharding.spec)
+
+
+def _with_collectives(program: Program, *, in_loop: bool) -> Program:
+    builder = Builder()
+    for op in program.ops:
+        if _is_partitioned(op):
+            op.bodies = [_with_collectives(body, in_loop=in_loop or op.name == "scan") for body in op.bodies]
+            op.once |= any(inner.once for body in op.bodies for inner in body.ops)
+        elif not op.bodies:
+            if op.name == "dot_general":
+                op.inputs = [_gathered(builder, op, side, in_loop) for side in (0, 1)]
+            op.once |= not _is_local(op)
+            op.apply = functools.partial(_pinned, op.apply, [var.sharding for var in op.outputs])
+        builder.ops.append(op)
+    return replace(program, ops=builder.ops)
+
+
+def _is_automatic(sharding: Any) -> bool:
+    return sharding is not None and all(kind == AxisType.Auto for kind in sharding.mesh.axis_types)
+
+
+def _pinned(apply: Callable[..., Any], shardings: list[Any], *inputs: Any) -> list[Any]:
+    """A rerun has to be sharded like the first run, or values would move between them."""
+    return [
+        jax.lax.with_sharding_constraint(value, sharding) if _is_automatic(sharding) else value
+        for value, sharding in zip(apply(*inputs), shardings, strict=True)
+    ]
+
+
+def _gathered(builder: Builder, dot: Op, side: int, in_loop: bool) -> Var:
+    """An operand as the product needs it. Gathering it is an op of its own, so that the product can be rerun."""
+    var, output = dot.inputs[side], dot.outputs[0]
+    if not _is_automatic(var.sharding) or output.sharding is None:
+        return var
+    contracted, batch = dot.params["dimension_numbers"]
+    free = [
+        [at for at in range(each.aval.ndim) if at not in (*contracted[i], *batch[i])]
+        for i, each in enumerate(dot.inputs)
+    ]
+    first = len(batch[side]) + side * len(free[0])
+    needed = dict(zip(batch[side], output.axes, strict=False)) | dict(
+        zip(free[side], output.axes[first:], strict=False)
+    )
+    taken = {name for names in output.axes for name in names}
+    needed |= {at: tuple(name for name in var.axes[at] if name not in taken) for at in contracted[side]}
+    axes = [needed[at] for at in range(var.aval.ndim)]
+    if all(new[: len(old)] == old for old, new in zip(var.axes, axes, strict=True)):
+        return var
+    sharding = NamedSharding(var.sharding.mesh, PartitionSpec(*(names or None for names in axes)))
+    # Each sweep of a loop gathers for itself anyway, and what is recomputed reads the backward sweep's copy.
+    gather = constraint(var, sharding, once=not in_loop, backward=dot.backward, scope=dot.module)
+    gather.name, gather.outputs[0].sharding = "all_gather", sharding
+    return builder.add(gather)[0]
+
+
+def _is_local(op: Op) -> bool:
+    """Whether each device can compute its part of the outputs from its parts of the inputs."""
+
+    def splits(var: Var) -> set[Any]:
+        if op.name in _KEEP_AXES_ONLY or op.name == "dot_general":
+            return {name for names in var.axes for name in names}
+        positional = op.name in FUSIBLE | RANDOM and var.aval.ndim == op.outputs[0].aval.ndim
+        return {(at * positional, var.aval.shape[at], name) for at, names in enumerate(var.axes) for name in names}
+
+    def along(key: str) -> Sequence[int]:
+        value = op.params.get(key)
+        return () if value is None else [value] if isinstance(value, int) else value
+
+    operands = [var for var in op.inputs if any(var.axes)]
+    if not operands or not op.outputs:
+        return True
+    if op.name == "dot_general":
+        contracted = op.params["dimension_numbers"][0]
+        if any(var.axes[at] for var, dimensions in zip(op.inputs, contracted, strict=True) for at in dimensions):
+            return False
+    elif op.name in REDUCTIONS or op.name in ("sort", "rev", "top_k") or op.name.startswith("cum"):
+        crossed = [at for key in ("axes", "axis", "dimension", "dimensions") for at in along(key)]
+        if any(var.axes[at] for var in operands for at in crossed):
+            return False
+    return all(splits(var) <= splits(op.outputs[0]) for var in operands)

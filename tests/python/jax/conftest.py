@@ -1,0 +1,12 @@
+import pytest
+
+jax = pytest.importorskip("jax")
+
+
+@pytest.fixture(autouse=True)
+def quick_compilation(request):
+    """Skips LLVM's optimizations, which take most of the time and do not change what memory a program takes."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)

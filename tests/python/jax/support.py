@@ -1,0 +1,95 @@
+"""Small models, and stock JAX as the oracle."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import lowtide.jax
+
+ROWS, WIDTH = 256, 8
+
+
+def normal(*shape, seed=0, scale=1.0):
+    return jnp.asarray(scale * np.random.default_rng(seed).standard_normal(shape, np.float32))
+
+
+def weights(layers=6):
+    return {
+        "up": normal(layers, WIDTH, 8 * WIDTH, seed=1, scale=0.3),
+        "down": normal(layers, 8 * WIDTH, WIDTH, scale=0.1),
+    }
+
+
+def batch(rows=ROWS):
+    return normal(rows, WIDTH, seed=2)
+
+
+def layer(x, w, activation=jnp.tanh):
+    return x + activation(x @ w["up"]) @ w["down"]
+
+
+def named_layer(x, w):
+    hidden = lowtide.jax.checkpoint_name(x @ w["up"], "mlpwi")
+    return x + jnp.sin(lowtide.jax.checkpoint_name(jnp.sin(hidden) @ w["down"], "mlpwo"))
+
+
+def unrolled(block=layer):
+    def loss(w, x):
+        for at in range(len(w["up"])):
+            x = block(x, {name: stack[at] for name, stack in w.items()})
+        return jnp.mean(x**2)
+
+    return loss
+
+
+def scanned(block=layer):
+    def loss(w, x):
+        return jnp.mean(jax.lax.scan(lambda x, w: (block(x, w), None), x, w)[0] ** 2)
+
+    return loss
+
+
+def size(compiled):
+    memory = compiled.memory_analysis()
+    moved = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return moved + memory.temp_size_in_bytes
+
+
+def compile_(function, *args, **options):
+    return jax.jit(function, **options).lower(*args).compile()
+
+
+def share_of(compiled, share):
+    """A budget that leaves this share of the temporaries."""
+    return size(compiled) - int((1 - share) * compiled.memory_analysis().temp_size_in_bytes)
+
+
+def assert_same(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        got, wanted = np.asarray(got, np.float64), np.asarray(wanted, np.float64)
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-4 * np.abs(wanted).max(initial=0), equal_nan=False)
+
+
+def check_step(step, *args, share=0.6, policy=None, **options):
+    """Holds a budgeted step against the plain one, and returns its report."""
+    plain = compile_(step, *args, **options)
+    budget = share_of(plain, share)
+    budgeted = lowtide.jax.jit(step, budget=budget, policy=policy, **options)
+    assert size(budgeted.lower(*args).compile()) <= budget
+    assert_same(budgeted(*args), plain(*args))
+    return budgeted.report()
+
+
+def check_loss(loss, *args, **options):
+    return check_step(jax.value_and_grad(loss), *args, **options)
+
+
+def smallest(step, *args, **options):
+    """The step at the lowest budget that lowtide can meet."""
+    try:
+        lowtide.jax.jit(step, budget=1, **options).lower(*args)
+    except lowtide.BudgetError as error:
+        return lowtide.jax.jit(step, budget=error.floor_bytes, **options)
+    raise AssertionError("one byte was enough")

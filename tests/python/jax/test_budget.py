@@ -1,0 +1,157 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import lowtide.jax
+from python.jax.support import (
+    assert_same,
+    batch,
+    check_loss,
+    compile_,
+    layer,
+    scanned,
+    share_of,
+    size,
+    unrolled,
+    weights,
+)
+
+
+@functools.cache
+def plain():
+    return compile_(jax.value_and_grad(unrolled()), weights(), batch())
+
+
+def test_value_and_grad_holds_inside_the_users_jit_and_alone():
+    args, budget = (weights(), batch()), share_of(plain(), 0.5)
+    budgeted = lowtide.jax.value_and_grad(unrolled(), budget=budget)
+    compiled = compile_(budgeted, *args)
+    assert size(compiled) == budgeted.report().peak_bytes <= budget
+    assert_same(compiled(*args), plain()(*args))
+    assert_same(budgeted(*args), plain()(*args))
+
+
+def test_a_step_that_fits_is_the_plain_program():
+    args, stock = (weights(), batch()), jax.value_and_grad(unrolled())
+    text = jax.jit(stock).lower(*args).as_text()
+    whole = lowtide.jax.jit(stock, budget=size(plain()))
+    assert whole.lower(*args).as_text() == text
+    assert whole.report().recomputed_bytes == 0
+    assert jax.jit(lowtide.jax.value_and_grad(unrolled(), budget=size(plain()))).lower(*args).as_text() == text
+
+
+def test_the_floor_in_the_error_can_be_met():
+    args, stock = (weights(), batch()), jax.value_and_grad(unrolled())
+    with pytest.raises(lowtide.BudgetError, match=r"(?s)temporaries.*Raise the budget") as caught:
+        lowtide.jax.jit(stock, budget="20KiB")(*args)
+    floor = caught.value.floor_bytes
+    assert sum(caught.value.parts.values()) == floor < share_of(plain(), 0.5)
+    assert size(lowtide.jax.jit(stock, budget=floor).lower(*args).compile()) <= floor
+
+
+def test_argnums_aux_and_arguments_that_are_not_arrays():
+    def loss(scale, w, x, mode, *, train):
+        value = scale * unrolled()(w, x) if mode == "square" and train else 0.0
+        return value, {"rows": x.sum(1), "mode": mode}
+
+    args = 2.0, weights(), batch(), "square"
+    budgeted = lowtide.jax.value_and_grad(loss, (0, 1), has_aux=True, budget=share_of(plain(), 0.6))
+    (value, aux), grads = budgeted(*args, train=True)
+    (wanted, wanted_aux), wanted_grads = jax.value_and_grad(loss, (0, 1), has_aux=True)(*args, train=True)
+    assert aux["mode"] == "square"
+    assert_same((value, aux["rows"], grads), (wanted, wanted_aux["rows"], wanted_grads))
+    assert budgeted.report().recomputed_bytes > 0
+
+
+def test_donation_and_static_arguments():
+    def step(w, x, rate):
+        return jax.tree.map(lambda w, g: w - rate * g, w, jax.grad(unrolled())(w, x))
+
+    options = {"donate_argnums": 0, "static_argnames": "rate"}
+    stock = jax.jit(step, **options).lower(weights(), batch(), rate=0.5).compile()
+    budgeted = lowtide.jax.jit(budget=share_of(stock, 0.6), **options)(step)
+    donated = weights()
+    assert_same(budgeted(donated, batch(), rate=0.5), stock(weights(), batch()))
+    assert donated["up"].is_deleted()
+    assert size(budgeted.lower(weights(), batch(), rate=0.5).compile()) <= share_of(stock, 0.6)
+
+
+def test_each_shape_is_planned_once_and_the_report_follows_the_latest(tmp_path):
+    budgeted = lowtide.jax.jit(jax.grad(scanned()), budget=share_of(plain(), 0.5))
+    with pytest.raises(RuntimeError, match="no report"):
+        budgeted.report()
+    budgeted(weights(), batch())
+    first = budgeted.report()
+    budgeted(weights(), batch(8))
+    assert budgeted.report().recomputed_bytes == 0
+    budgeted(weights(), batch())
+    report = budgeted.report()
+    assert (report.steps, report.searches) == (3, first.searches)
+    assert report.recomputed_bytes == sum(each.bytes for each in report.tensors if each.placement == "remat") > 0
+    assert any("does not move values to pinned_host" in note for note in report.notes)
+    report.save(tmp_path / "step.html")
+    assert "support" not in str(report) and "layer:" in (tmp_path / "step.html").read_text()
+
+
+@pytest.mark.parametrize("model", [unrolled, scanned])
+def test_the_users_checkpoints_are_planned_afresh(model):
+    # One region around everything saves nothing, since its replay rebuilds all at once.
+    report = check_loss(jax.checkpoint(model()), weights(), batch())
+    assert any("planned afresh" in note for note in report.notes)
+
+
+def test_a_closure_over_tracers_and_a_vmap_around_it():
+    budget = share_of(plain(), 0.6)
+
+    def outer(make, w, xs):
+        return jax.vmap(lambda x: make(lambda w: unrolled()(w, x))(w))(xs)
+
+    args = weights(), jnp.stack([batch(), -batch()])
+    actual = compile_(functools.partial(outer, functools.partial(lowtide.jax.value_and_grad, budget=budget)), *args)
+    expected = compile_(functools.partial(outer, jax.value_and_grad), *args)
+    assert size(actual) < 0.7 * size(expected)
+    assert_same(actual(*args), expected(*args))
+
+
+def test_a_derivative_of_a_planned_step_keeps_custom_rules():
+    straight_through = jax.custom_jvp(lambda h: jnp.round(h))
+    straight_through.defjvp(lambda primals, tangents: (straight_through(primals[0]), tangents[0]))
+    loss = scanned(functools.partial(layer, activation=lambda h: jnp.sin(straight_through(h))))
+    budgeted = lowtide.jax.value_and_grad(loss, budget=share_of(plain(), 0.6))
+    actual = jax.jit(jax.grad(lambda w: budgeted(w, batch())[0]))(weights())
+    assert budgeted.report().recomputed_bytes > 0
+    assert_same(actual, jax.jit(jax.grad(loss))(weights(), batch()))
+
+
+def test_a_plan_for_cuda_offloads_and_says_that_it_is_unverified():
+    def loss(w, x):  # Products that take far longer than a copy of what they give.
+        for each in w:
+            x = jnp.sin(x @ each) @ each.T
+        return x.sum()
+
+    args = [jax.ShapeDtypeStruct((65536, 4096), "float32")] * 1, jax.ShapeDtypeStruct((65536, 65536), "float32")
+    args = args[0] * 8, args[1]
+    budgeted = lowtide.jax.jit(jax.grad(loss), budget="90GiB")
+    text = budgeted.trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    report = budgeted.report()
+    assert "optimization_barrier" in text and "inlineable" not in text
+    assert ("pinned_host" in text) and report.offloaded_bytes > 0
+    assert any("not held against a compiled program" in note for note in report.notes)
+
+
+@pytest.mark.parametrize(
+    ("budget", "error"),
+    [(None, TypeError), (True, TypeError), ([1], TypeError), (-1, ValueError), ("lots", ValueError)],
+)
+def test_bad_budgets_are_refused_at_once(budget, error):
+    with pytest.raises(error):
+        lowtide.jax.jit(jnp.sin, budget=budget)
+
+
+@pytest.mark.parametrize("budget", ["auto", "50%", "1 GB", 1e9])
+def test_budgets_as_people_write_them(budget):
+    budgeted = lowtide.jax.jit(jnp.negative, budget=budget)
+    assert budgeted(1.0) == -1
+    assert budgeted.report().budget_bytes > 10**7

@@ -1,0 +1,86 @@
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+from python.jax.support import assert_same, batch, check_loss, layer, normal, scanned, smallest, weights
+
+
+def recurrent(reverse=False, noisy=None):
+    def loss(w, xs):
+        def cell(state, x):
+            if noisy is not None:
+                jax.debug.callback(noisy.append, x, ordered=True)
+            state = jnp.tanh(state @ w + x)
+            return state, state[0, 0]
+
+        state, outputs = lax.scan(cell, jnp.ones((32, 16)), xs, reverse=reverse)
+        return jnp.mean(state**2) + jnp.mean(outputs * xs)
+
+    return loss
+
+
+def levels(report):
+    return len(report.plan.loops[0].segments)
+
+
+def test_ten_thousand_steps_fit_in_a_twentieth():
+    report = check_loss(recurrent(), normal(16, 16, scale=0.2), normal(10_000), share=0.04)
+    assert levels(report) == 1
+    assert any("10,000 steps" in note for note in report.notes)
+
+
+@pytest.mark.parametrize(("length", "reverse"), [(1009, False), (997, True)])
+def test_a_prime_length_gets_as_many_levels_as_it_needs(length, reverse):
+    step, args = jax.value_and_grad(recurrent(reverse), (0, 1)), (normal(16, 16, scale=0.2), normal(length))
+    budgeted = smallest(step, *args)
+    assert_same(budgeted(*args), jax.jit(step)(*args))
+    assert levels(budgeted.report()) >= 2
+
+
+def test_a_replay_repeats_no_effect():
+    seen = []
+    xs = normal(50)
+    report = check_loss(recurrent(noisy=seen), normal(16, 16, scale=0.2), xs, share=0.35)
+    jax.effects_barrier()
+    assert levels(report) >= 1
+    assert seen == 2 * xs.tolist()  # The budgeted step, and the plain one.
+
+
+def test_a_replay_reads_what_a_callback_gave():
+    def loss(w, xs):
+        def cell(state, x):
+            scale = jax.pure_callback(lambda x: 1 + x / 10, jax.ShapeDtypeStruct((), x.dtype), x)
+            return jnp.tanh(scale * state @ w + x), None
+
+        return lax.scan(cell, jnp.ones((32, 16)), xs)[0].sum()
+
+    assert levels(check_loss(loss, normal(16, 16, scale=0.3), normal(61), share=0.3)) >= 1
+
+
+def test_a_scan_within_a_scan():
+    def block(x, w):
+        return lax.scan(lambda x, _: (layer(x, w) / 2, None), x, None, length=8)[0]
+
+    check_loss(scanned(block), weights(4), batch(64), share=0.3)
+
+
+def test_checkpointed_scans_in_a_python_loop():
+    def loss(w, x):
+        for _ in range(3):
+            x = jax.checkpoint(lambda x: lax.scan(lambda x, w: (layer(x, w), None), x, w)[0])(x)
+        return jnp.mean(x**2)
+
+    check_loss(loss, weights(), batch(), share=0.5)
+
+
+def test_stacked_outputs_that_later_layers_read():
+    def loss(w, x):
+        def block(x, w):
+            x = layer(x, w)
+            return x, x
+
+        states = lax.scan(block, x, w, unroll=2)[1]
+        return lax.scan(lambda total, x: (jnp.sin(total + x), None), x, states, reverse=True)[0].mean()
+
+    check_loss(loss, weights(12), batch(), share=0.7)
