@@ -7,4 +7,13 @@ from lowtide.jax._export import export
 from lowtide.jax._load import load
 from lowtide.jax._loss import linear_cross_entropy
 
-__all__ = ["checkpoint", "checkpoint_name", "estimate", "export", "jit", "linear_cross_entropy", "load", "value_and_grad"]
+__all__ = [
+    "checkpoint",
+    "checkpoint_name",
+    "estimate",
+    "export",
+    "jit",
+    "linear_cross_entropy",
+    "load",
+    "value_and_grad",
+]

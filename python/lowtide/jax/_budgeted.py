@@ -241,7 +241,7 @@ def value_and_grad(
     """`jax.value_and_grad` within a memory budget.
 
     The budget bounds the function's own arguments, outputs and temporaries, as for `lowtide.jax.jit`. It may be called
-    alone or inside `jax.jit`, and bounds nothing else that is compiled with it. Arguments that are not arrays are static.
+    alone or inside `jax.jit`, and bounds nothing else that is compiled with it. Arguments other than arrays are static.
     """
     stock = jax.value_and_grad(fun, argnums, has_aux, holomorphic=holomorphic, allow_int=allow_int)
     return ValueAndGrad(stock, [argnums] if isinstance(argnums, int) else argnums, budget, policy)

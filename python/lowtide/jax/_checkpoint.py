@@ -105,9 +105,9 @@ def checkpoint(
 ) -> Any:
     """Recomputes `fun` in the backward pass, apart from what `policy` keeps or offloads.
 
-    `policy` is anything from `lowtide.policies`, a preset's name, a mapping from names to places, a callable, or a policy
-    of JAX's own. `None` and "full" keep only the inputs, and "none" makes no region at all. Arguments that are not arrays
-    are static without being listed. Without `fun`, this gives a decorator.
+    `policy` is anything from `lowtide.policies`, a preset's name, a mapping from names to places, a callable, or a
+    policy of JAX's own. `None` and "full" keep only the inputs, and "none" makes no region at all. Arguments other than
+    arrays are static without being listed. Without `fun`, this gives a decorator.
     """
     if fun is None:
         return functools.partial(checkpoint, policy=policy, prevent_cse=prevent_cse, static_argnums=static_argnums)

@@ -142,9 +142,9 @@ def estimate(
     """Chooses "device", "offload" or "remat" for each `checkpoint_name` in `loss`, and finds the largest batch.
 
     `loss(params, batch)` gives a scalar, and `make_batch(size)` a batch. Either may be made of `jax.ShapeDtypeStruct`s:
-    nothing is compiled or run. The choice is the fastest that fits when each block is checkpointed. What `policy` spells
-    out is fixed. With an Optax `optimizer`, its state and update count too, donated. `device` is "cpu" or a GPU's name,
-    by default JAX's own device, and `budget` is by default its memory.
+    nothing is compiled or run. The choice is the fastest that fits when each block is checkpointed. What `policy`
+    spells out is fixed. With an Optax `optimizer`, its state and update count too, donated. `device` is "cpu" or a
+    GPU's name, by default JAX's own device, and `budget` is by default its memory.
     """
     if operator.index(size) < 1:
         raise ValueError(f"size is {size}, but a batch has at least one example.")

@@ -52,7 +52,7 @@ mlir.register_lowering(ad_checkpoint.remat_p, _lower_region_for_cpu, platform="c
 
 
 def run_sealed(function: Callable[[], Any]) -> Any:
-    """Runs `function` as one unit, which starts once all that it closes over is ready and shares no work with others."""
+    """Runs `function` as one unit, which starts once all that it closes over is ready and shares no work."""
     closed, shape = jax.make_jaxpr(function, return_shape=True)()
     outputs = ad_checkpoint.remat_p.bind(
         *closed.consts,

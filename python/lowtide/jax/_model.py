@@ -91,9 +91,9 @@ def _needed_backward(kernels: Sequence[Kernel]) -> set[Var]:
     return needed
 
 
-def _marker(name: str, *, backward: bool) -> Kernel:
+def _marker(name: str, inputs: list[Var], *, backward: bool) -> Kernel:
     """A kernel that does nothing. The core wants an op on each side of a body's turn."""
-    return Kernel([Op(name, lambda: [], [], [], backward=backward)], [])
+    return Kernel([Op(name, lambda *_: [], inputs, [], backward=backward)], inputs)
 
 
 class _Builder:
@@ -126,7 +126,7 @@ class _Builder:
             if var in needed and var not in self._hosted and (kernel.root.once or self._placements.get(var) == "device")
         }
 
-    def model(self, inputs: Inputs) -> Model:
+    def model(self, inputs: Inputs, *, among_others: bool = False) -> Model:
         program, kernels = self._program, self._kernels
         backward = self._arrange()
         made = [var for kernel in kernels for var in kernel.root.outputs]
@@ -144,6 +144,11 @@ class _Builder:
             values[ids[root.outputs[-1]]].bytes = _containers.trips(root) * lasting
         tiers = self._device.tiers() if self._region is None else []
         graph = _core.Graph(values, ops, [ids[var] for var in results], tiers, backward=backward)
+        if among_others:
+            # The core gives a loop the plan with the lowest peak, but of regions that run one trip each, what adds up
+            # is what they keep. Room at the turn for a whole plain trip makes the two agree.
+            ops[(backward or 0) - 1].workspace_bytes = _core.simulate(graph, _core.plain_plan(graph)).peak_bytes
+            graph.ops = ops
         if self._placements:
             self._place(graph, values, ids)
         fixed = sum(value.bytes for value in values if value.pinned)
@@ -155,8 +160,11 @@ class _Builder:
         kernels = self._kernels
         if self._region is None:
             return next((at for at, kernel in enumerate(kernels) if kernel.root.backward), None) or None
-        kernels[:] = [_marker("enter", backward=False), *kernels, _marker("leave", backward=True)]
-        return next(at for at, kernel in enumerate(kernels) if kernel.root.backward or (kernel.late and self._is_trip))
+        kernels.append(_marker("leave", [], backward=True))
+        turn = next(at for at, kernel in enumerate(kernels) if kernel.root.backward or (kernel.late and self._is_trip))
+        outputs = [var for branch in self._region.branches for var in branch.forward_outputs if var.constant is None]
+        kernels.insert(turn, _marker("turn", list(dict.fromkeys(outputs)), backward=False))
+        return turn + 1
 
     def _results(self) -> list[Var]:
         outputs = self._program.outputs
@@ -253,7 +261,10 @@ class _Builder:
         region = self._kernels[at].root.region
         trips = _containers.trips(region.backward)
         scale = self._scale * (1 if region.forward else trips)
-        body = self._bodies[region] = _Builder(region.body, self._setting, region, scale).model(Inputs(whole=False))
+        sweeps = sum(kernel.root.is_forward_sweep for kernel in self._kernels)
+        among_others = region.forward is not None and trips == 1 and sweeps > 1 and not self._setting.estimating
+        builder = _Builder(region.body, self._setting, region, scale)
+        body = self._bodies[region] = builder.model(Inputs(whole=False), among_others=among_others)
         if region.forward is None:
             return _core.Loop(body.graph, 1, [])
         reverse = next(i for i in range(at + 1, len(self._kernels)) if self._kernels[i].root.region is region)

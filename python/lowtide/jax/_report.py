@@ -113,7 +113,8 @@ def _notes(fit: "Fit", plan: _core.Plan) -> Iterator[str]:
         how = "" if fit.plain and fit.plain.parts else " by lowtide's model"
         yield f"Without a plan the step takes {_size(before)}{how}."
         if result.plain_seconds:
-            yield f"The plan is predicted to take {result.seconds / result.plain_seconds:.2f} times as long as a plain step."
+            slowdown = result.seconds / result.plain_seconds
+            yield f"The plan is predicted to take {slowdown:.2f} times as long as a plain step."
         if fit.importer.checkpointed:
             yield "The step's own jax.checkpoint regions were planned afresh. Pass policy= to fix choices."
         yield from loop_notes(fit.model, plan)
