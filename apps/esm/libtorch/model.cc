@@ -1,0 +1,167 @@
+#include "esm/libtorch/model.h"
+
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/cross_entropy_loss.h>
+#include <ATen/ops/dropout.h>
+#include <ATen/ops/embedding.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/layer_norm.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "esm/vocabulary.h"
+#include "lowtide/checkpoint.h"
+
+namespace lowtide::esm {
+
+// What the layers of one forward pass share.
+struct Model::Pass {
+  // Neighbouring sequences of one length form a run, which one call of the attention kernel handles.
+  std::vector<std::int64_t> run_lengths;
+  std::vector<std::int64_t> run_tokens;
+  at::Tensor rows;
+  at::Tensor cosines;  // [tokens, 1, head width]
+  at::Tensor sines;    // Likewise, with the first half negated.
+  double hidden_dropout = 0;
+  double attention_dropout = 0;
+
+  // Turns each pair (a, b), half a head apart, into (a cos - b sin, b cos + a sin).
+  [[nodiscard]] at::Tensor rotate(const at::Tensor& heads) const {
+    if (!cosines.defined()) return heads;
+    const std::vector<at::Tensor> halves = heads.chunk(2, -1);
+    return heads.mul(cosines).addcmul(at::cat({halves[1], halves[0]}, -1), sines);
+  }
+
+  [[nodiscard]] at::Tensor drop(const at::Tensor& hidden) const {
+    return hidden_dropout > 0 ? at::dropout(hidden, hidden_dropout, true) : hidden;
+  }
+};
+
+Model::Model(Config config, const Tensors& tensors, std::optional<LayerPolicy> policy)
+    : config_(std::move(config)), tensors_(tensors), policy_(std::move(policy)) {}
+
+template <typename Value>
+at::Tensor Model::upload(const std::vector<Value>& values) const {
+  const at::Tensor tensor = at::empty({std::ssize(values)}, c10::CppTypeToScalarType<Value>::value);
+  std::ranges::copy(values, tensor.mutable_data_ptr<Value>());
+  return tensor.to(tensors_.at(kWordEmbeddings).device());
+}
+
+at::Tensor Model::linear(const std::string& name, const at::Tensor& input) const {
+  return at::addmm(tensors_.at(name + ".bias"), input, tensors_.at(name + ".weight").t());
+}
+
+at::Tensor Model::norm(const std::string& name, const at::Tensor& input) const {
+  return at::layer_norm(input, {config_.width}, tensors_.at(name + ".weight"), tensors_.at(name + ".bias"),
+                        config_.norm_epsilon);
+}
+
+at::Tensor Model::embed(const Part& part, const at::Tensor& positions) const {
+  at::Tensor hidden = at::embedding(tensors_.at(kWordEmbeddings), upload(part.tokens));
+  if (config_.token_dropout) {
+    // Masks are dropped, and each sequence is rescaled as if it had pretraining's share of them.
+    constexpr float kUnmaskedShare = 1 - 0.15F * 0.8F;
+    std::vector<float> scales;
+    for (const std::int64_t length : part.lengths) {
+      const auto tokens = std::span(part.tokens).subspan(scales.size(), length);
+      const float share = static_cast<float>(std::ranges::count(tokens, kMaskToken)) / static_cast<float>(length);
+      for (const std::int64_t token : tokens) scales.push_back(token == kMaskToken ? 0 : kUnmaskedShare / (1 - share));
+    }
+    hidden = hidden.mul(upload(scales).unsqueeze(1));
+  }
+  if (!config_.rotary)
+    hidden = hidden.add(at::embedding(tensors_.at(kPositionEmbeddings), positions.add(kPadToken + 1)));
+  return config_.norm_before ? norm("esm.embeddings.layer_norm", hidden) : hidden;
+}
+
+at::Tensor Model::attend(const std::string& prefix, const at::Tensor& input, const Pass& pass) const {
+  const at::Tensor normed = norm(prefix + "attention.LayerNorm", input);
+  const auto project = [&](const std::string& name) {
+    at::Tensor heads =
+        linear(prefix + "attention.self." + name, normed).view({-1, config_.heads, config_.head_width()});
+    if (name != "value") heads = pass.rotate(heads);
+    checkpoint_name(heads, name + "_proj");
+    return pass.run_tokens.size() == 1 ? std::vector{heads} : heads.split_with_sizes(pass.run_tokens);
+  };
+  const std::vector<at::Tensor> queries = project("query");
+  const std::vector<at::Tensor> keys = project("key");
+  const std::vector<at::Tensor> values = project("value");
+
+  std::vector<at::Tensor> contexts;
+  for (std::size_t run = 0; run < queries.size(); ++run) {
+    const auto by_head = [&](const at::Tensor& heads) {
+      return heads.view({-1, pass.run_lengths[run], config_.heads, config_.head_width()}).transpose(1, 2);
+    };
+    const at::Tensor context = at::scaled_dot_product_attention(by_head(queries[run]), by_head(keys[run]),
+                                                                by_head(values[run]), {}, pass.attention_dropout);
+    contexts.push_back(checkpoint_name(context, "context").transpose(1, 2).reshape({-1, config_.width}));
+  }
+  return contexts.size() == 1 ? contexts.front() : at::cat(contexts);
+}
+
+at::Tensor Model::run_layer(std::int64_t layer, const at::Tensor& input, const Pass& pass) const {
+  const std::string prefix = layer_prefix(layer);
+  at::Tensor hidden = checkpoint_name(input, "decoder_layer_input");
+  at::Tensor branch = attend(prefix, hidden, pass);
+  // After the last attention, no token affects another, so only the wanted rows go on.
+  if (layer + 1 == config_.layers) {
+    hidden = hidden.index_select(0, pass.rows);
+    branch = branch.index_select(0, pass.rows);
+  }
+  branch = checkpoint_name(linear(prefix + "attention.output.dense", branch), "out_proj");
+  hidden = hidden.add(pass.drop(branch));
+  branch = checkpoint_name(linear(prefix + "intermediate.dense", norm(prefix + "LayerNorm", hidden)), "mlpwi");
+  branch = at::gelu(branch);
+  branch = checkpoint_name(linear(prefix + "output.dense", branch), "mlpwo");
+  return hidden.add(pass.drop(branch));
+}
+
+at::Tensor Model::run_head(const at::Tensor& hidden, const Pass& pass) const {
+  if (config_.head == Head::none) return hidden;
+  if (config_.has_classifier()) {
+    return linear("classifier.out_proj", pass.drop(linear("classifier.dense", pass.drop(hidden)).tanh()));
+  }
+  const at::Tensor features = norm("lm_head.layer_norm", at::gelu(linear("lm_head.dense", hidden)));
+  return at::addmm(tensors_.at("lm_head.bias"), features, tensors_.at(config_.tied ? kWordEmbeddings : kDecoder).t());
+}
+
+at::Tensor Model::forward(const Part& part, bool training) const {
+  Pass pass{.rows = upload(part.rows),
+            .hidden_dropout = training ? config_.hidden_dropout : 0,
+            .attention_dropout = training ? config_.attention_dropout : 0};
+  std::vector<std::int64_t> places;
+  for (const std::int64_t length : part.lengths) {
+    if (pass.run_lengths.empty() || pass.run_lengths.back() != length) {
+      pass.run_lengths.push_back(length);
+      pass.run_tokens.push_back(0);
+    }
+    pass.run_tokens.back() += length;
+    for (std::int64_t place = 0; place < length; ++place) places.push_back(place);
+  }
+  const at::Tensor positions = upload(places);
+  if (config_.rotary) {
+    const at::Tensor angles = positions.to(at::kFloat).view({-1, 1, 1}).mul(tensors_.at(kRotaryFrequencies));
+    pass.cosines = at::cat({angles.cos(), angles.cos()}, -1);
+    pass.sines = at::cat({angles.sin().neg(), angles.sin()}, -1);
+  }
+
+  at::Tensor hidden = embed(part, positions);
+  for (std::int64_t layer = 0; layer < config_.layers; ++layer) {
+    const auto block = [&](const at::Tensor& input) { return run_layer(layer, input, pass); };
+    hidden = training && policy_ ? checkpoint(block, policy_->policy, policy_->offload_dir)(hidden) : block(hidden);
+  }
+  return run_head(norm("esm.encoder.emb_layer_norm_after", hidden), pass);
+}
+
+at::Tensor Model::loss(const Part& part) const {
+  const at::Tensor outputs = forward(part, true);
+  const at::Tensor targets = upload(part.targets);
+  if (config_.head == Head::regression) return outputs.view({-1}).sub(targets).square().sum();
+  return at::cross_entropy_loss(outputs, targets.to(at::kLong), {}, at::Reduction::Sum);
+}
+
+}  // namespace lowtide::esm
