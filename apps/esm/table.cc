@@ -11,7 +11,8 @@ namespace {
 
 char choose_separator(const std::vector<std::string>& lines) {
   // The comma loses a tie, because it is also a decimal mark.
-  return std::ranges::max({'\t', ';', ','}, std::less{}, [&](char separator) {
+  constexpr std::string_view kSeparators = "\t;,";
+  return *std::ranges::max_element(kSeparators, std::less{}, [&](char separator) {
     return std::ranges::count_if(lines, [&](std::string_view line) { return trim(line).find(separator) != line.npos; });
   });
 }

@@ -4,3 +4,4 @@ project(lowtide_first_use LANGUAGES CXX)
 
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 find_package(lowtide REQUIRED COMPONENTS runtime)
+add_subdirectory("${LOWTIDE_SOURCES}/apps/esm/libtorch" esm EXCLUDE_FROM_ALL)

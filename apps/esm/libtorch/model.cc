@@ -41,8 +41,10 @@ struct Model::Pass {
   }
 };
 
-Model::Model(Config config, const Tensors& tensors, std::optional<LayerPolicy> policy)
-    : config_(std::move(config)), tensors_(tensors), policy_(std::move(policy)) {}
+Model::Model(Config config, const Tensors& tensors, const std::optional<LayerPolicy>& policy)
+    : config_(std::move(config)), tensors_(tensors), run_trained_layer_(&Model::run_layer) {
+  if (policy) run_trained_layer_ = checkpoint(run_trained_layer_, policy->policy, policy->offload_dir);
+}
 
 template <typename Value>
 at::Tensor Model::upload(const std::vector<Value>& values) const {
@@ -151,8 +153,7 @@ at::Tensor Model::forward(const Part& part, bool training) const {
 
   at::Tensor hidden = embed(part, positions);
   for (std::int64_t layer = 0; layer < config_.layers; ++layer) {
-    const auto block = [&](const at::Tensor& input) { return run_layer(layer, input, pass); };
-    hidden = training && policy_ ? checkpoint(block, policy_->policy, policy_->offload_dir)(hidden) : block(hidden);
+    hidden = training ? run_trained_layer_(*this, layer, hidden, pass) : run_layer(layer, hidden, pass);
   }
   return run_head(norm("esm.encoder.emb_layer_norm_after", hidden), pass);
 }

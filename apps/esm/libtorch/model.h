@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <unordered_map>
@@ -27,7 +28,7 @@ struct LayerPolicy {
 class Model {
  public:
   // `tensors` holds all of tensor_specs(config), and outlives the model.
-  Model(Config config, const Tensors& tensors, std::optional<LayerPolicy> policy);
+  Model(Config config, const Tensors& tensors, const std::optional<LayerPolicy>& policy);
 
   // One row of outputs for each of the part's rows.
   [[nodiscard]] at::Tensor forward(const Part& part, bool training) const;
@@ -49,7 +50,7 @@ class Model {
 
   Config config_;
   const Tensors& tensors_;
-  std::optional<LayerPolicy> policy_;
+  std::function<at::Tensor(const Model&, std::int64_t, const at::Tensor&, const Pass&)> run_trained_layer_;
 };
 
 }  // namespace lowtide::esm

@@ -1,0 +1,93 @@
+import json
+import random
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+MIB = 2**20
+
+
+def peak_bytes(command):
+    """The kernel's high-water mark for the program. getrusage would also count what it was forked from."""
+    peak = 0
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            if "VmHWM:" in status:
+                peak = int(status.split("VmHWM:")[1].split()[0]) * 1024
+            time.sleep(0.005)
+    assert process.returncode == 0
+    return peak
+
+
+def write_fasta(path, lengths):
+    rng = random.Random(1)
+    path.write_text("".join(f">r{i}\n{''.join(rng.choices('ACDEFGHIKLMW', k=n))}\n" for i, n in enumerate(lengths)))
+    return path
+
+
+def weights(folder):
+    return (folder / "model.safetensors").read_bytes()
+
+
+@pytest.fixture(scope="module")
+def heavy(esm, make_model, tmp_path_factory):
+    """A run whose activations, about 200 MiB, outweigh its model; and its weights and peak without a budget."""
+    folder = tmp_path_factory.mktemp("heavy")
+    make_model(num_hidden_layers=16, hidden_size=64, intermediate_size=256).save_pretrained(folder / "in")
+    data = write_fasta(folder / "in.fa", [400, 300, 300, 250, 200, 150, 100, 50] * 2)
+    options = {"model": folder / "in", "data": data, "task": "mlm", "steps": 2, "part_tokens": 4096, "threads": 2}
+    peak = peak_bytes(esm.command("finetune", **options, out=folder / "out", budget="none"))
+    return options, weights(folder / "out"), peak
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_budget_holds_and_changes_no_bit(esm, heavy, tmp_path, offload):
+    options, plain_weights, plain_peak = heavy
+    budget = plain_peak - 100 * MIB
+    extra = {"report": tmp_path / "report.json"} | ({"offload_dir": tmp_path} if offload else {})
+    assert peak_bytes(esm.command("finetune", **options, **extra, out=tmp_path / "out", budget=budget)) <= budget
+    assert weights(tmp_path / "out") == plain_weights
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["recomputed_bytes"] + report["offloaded_bytes"] > 0
+
+
+def test_a_policy_alone_saves_memory(esm, heavy, tmp_path):
+    options, plain_weights, plain_peak = heavy
+    peak = peak_bytes(esm.command("finetune", **options, out=tmp_path, budget="none", policy="full"))
+    assert peak < plain_peak - 100 * MIB
+    assert weights(tmp_path) == plain_weights
+
+
+def test_policies_change_no_bit_with_dropout(esm, run, make_model, tmp_path):
+    make_model(hidden_dropout_prob=0.1, attention_probs_dropout_prob=0.1).save_pretrained(tmp_path / "in")
+    run |= {"model": tmp_path / "in", "steps": 3, "overwrite": True}
+    esm("finetune", **run, budget="none")
+    plain = weights(run["out"])
+    for options in [{"policy": "minimal"}, {"policy": "context=device,mlpwi=offload", "offload_dir": tmp_path}]:
+        esm("finetune", **run, **options)
+        assert weights(run["out"]) == plain
+
+
+def test_an_impossible_budget_names_the_floor(esm, run):
+    log = esm("finetune", **run, budget="20MiB", status=1).stderr
+    assert "floor" in log and "optimizer state" in log and "--freeze-layers" in log
+    assert not run["out"].exists()
+
+
+def test_prediction_takes_smaller_batches_under_a_budget(esm, make_model, tmp_path):
+    make_model(num_hidden_layers=2, intermediate_size=8192).save_pretrained(tmp_path / "in")
+    options = {"model": tmp_path / "in", "data": write_fasta(tmp_path / "in.fa", [100] * 40)}
+    budget = peak_bytes(esm.command("predict", **options, budget="none")) - 60 * MIB
+    assert peak_bytes(esm.command("predict", **options, budget=budget)) <= budget
+
+
+def test_more_records_cost_no_more_than_their_file(esm, run, tmp_path):
+    peaks, sizes = [], []
+    for records in (2_000, 20_000):
+        data = write_fasta(tmp_path / "in.fa", [300] * records)
+        peaks.append(peak_bytes(esm.command("finetune", **run | {"data": data}, steps=20, overwrite=True)))
+        sizes.append(data.stat().st_size)
+    assert peaks[1] - peaks[0] < sizes[1] - sizes[0] + 4 * MIB
