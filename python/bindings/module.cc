@@ -11,6 +11,7 @@ void bind_cost(nanobind::module_& module);
 void bind_module_tree(nanobind::module_& module);
 void bind_report(nanobind::module_& module);
 void bind_loss(nanobind::module_& module);
+void bind_estimate(nanobind::module_& module);
 void bind_xla(nanobind::module_& module);
 
 }  // namespace lowtide::python
@@ -26,5 +27,6 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_module_tree(module);
   bind_report(module);
   bind_loss(module);
+  bind_estimate(module);
   bind_xla(module);
 }

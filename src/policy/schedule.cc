@@ -1,6 +1,7 @@
 #include "policy/schedule.h"
 
 #include <algorithm>
+#include <set>
 #include <stdexcept>
 #include <unordered_map>
 
@@ -14,8 +15,8 @@ constexpr int outside = -1;
 constexpr double copy_allowance = 2;
 
 OpId backward_start(const Graph& graph) {
-  if (!graph.backward) throw std::invalid_argument("A policy needs a graph that says where its backward pass starts.");
-  return *graph.backward;
+  if (const auto backward = find_backward(graph)) return *backward;
+  throw std::invalid_argument("A policy needs a graph with a backward pass.");
 }
 
 ValueId root_of(const Graph& graph, ValueId value) {
@@ -61,21 +62,25 @@ class Follower {
     return graph_.values[value].view_of && graph_.ops[op].once;
   }
 
+  [[nodiscard]] bool is_stored(ValueId value) const {
+    return placements_[value] == Placement::offload && !graph_.values[value].view_of;
+  }
+
+  // What must be made again runs in its first order, as in the runtime.
   void run_with_inputs(OpId wanted) {
-    std::vector<OpId> stack{wanted};
-    while (!stack.empty()) {
-      const Op& op = graph_.ops[stack.back()];
-      const auto missing = std::ranges::find_if(op.inputs, [&](ValueId value) { return away_[value]; });
-      if (missing == op.inputs.end()) {
-        for (const ValueId value : op.outputs) away_[value] = false;
-        runs_.push_back(stack.back());
-        stack.pop_back();
-      } else if (placements_[*missing] == Placement::offload && !graph_.values[*missing].view_of) {
-        copies_.push_back({*missing, runs_.size()});
-        away_[*missing] = false;
-      } else {
-        stack.push_back(maker_[*missing]);
+    std::set<OpId> ops{wanted};
+    for (auto op = ops.end(); op != ops.begin();) {
+      for (const ValueId value : graph_.ops[*--op].inputs) {
+        if (away_[value] && !is_stored(value)) ops.insert(maker_[value]);
       }
+    }
+    for (const OpId op : ops) {
+      for (const ValueId value : graph_.ops[op].inputs) {
+        if (away_[value]) copies_.push_back({value, runs_.size()});
+        away_[value] = false;
+      }
+      for (const ValueId value : graph_.ops[op].outputs) away_[value] = false;
+      runs_.push_back(op);
     }
   }
 
@@ -125,13 +130,22 @@ class Follower {
 
 }  // namespace
 
+std::optional<OpId> find_backward(const Graph& graph) {
+  if (graph.backward) return graph.backward;
+  const auto is_gradient = [&](ValueId value) { return graph.values[value].kind == "gradient"; };
+  const auto first =
+      std::ranges::find_if(graph.ops, [&](const Op& op) { return std::ranges::any_of(op.outputs, is_gradient); });
+  return first == graph.ops.end() ? std::nullopt : std::optional<OpId>(first - graph.ops.begin());
+}
+
 std::vector<Placement> place_values(const Graph& graph, const Policy& policy, const std::vector<std::string>& blocks) {
   std::unordered_map<std::string, int> index;
   for (const std::string& path : blocks) index.emplace(path, index.size());
   std::vector<Placement> placements(graph.values.size(), Placement::device);
   std::vector<int> home(graph.values.size(), outside);
 
-  for (OpId id = 0; id < backward_start(graph); ++id) {
+  const OpId backward = backward_start(graph);
+  for (OpId id = 0; id < backward; ++id) {
     const Op& op = graph.ops[id];
     if (op.outputs.empty()) continue;
     const int block = block_of(graph.values[op.outputs[0]].module, index);
@@ -142,9 +156,9 @@ std::vector<Placement> place_values(const Graph& graph, const Policy& policy, co
     for (const ValueId output : op.outputs) {
       const Value& value = graph.values[output];
       home[output] = block;
-      if (value.pinned || value.view_of || (block == outside && value.name != layer_input_name)) continue;
+      if (value.pinned || value.view_of || block == outside) continue;
       const auto answer = policy.place({op.name, value.name, value.module, value.bytes, op_kind(op.name)});
-      const bool can_rerun = block != outside && !op.once && !op.loop;
+      const bool can_rerun = !op.once && !op.loop;
       if (answer == Placement::offload || can_rerun) placements[output] = answer.value_or(Placement::remat);
     }
   }

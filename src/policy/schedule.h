@@ -12,9 +12,11 @@
 
 namespace lowtide {
 
+// Graph::backward or, without it, the first op that makes a value of the kind "gradient".
+[[nodiscard]] std::optional<OpId> find_backward(const Graph& graph);
+
 // The placement of each value when `policy` governs each of the `blocks`, which are module paths. What is made outside
-// the blocks, passes between them or cannot be made again is not recomputed. The graph must say where its backward
-// pass starts.
+// the blocks, passes between them or cannot be made again is not recomputed. The graph must have a backward pass.
 [[nodiscard]] std::vector<Placement> place_values(const Graph& graph, const Policy& policy,
                                                   const std::vector<std::string>& blocks);
 

@@ -14,26 +14,23 @@ namespace {
 
 constexpr int frontier_points = 8;
 constexpr double frontier_effort = 0.05;
+constexpr double many_ops = 5000;    // Beyond this, the effort falls, so that the time does not grow.
 constexpr double noticeable = 0.05;  // Of a step's time or of its peak.
 
-// A graph does not list its blocks. They are the modules, up to their last number, of the ops that read a layer's
-// input.
+// A graph does not list its blocks. They are taken to be the modules' paths up to the first number that is not a
+// stage's.
 std::vector<std::string> blocks_of(const Graph& graph) {
   std::set<std::string> blocks;
-  for (OpId id = 0; id < graph.backward.value_or(0); ++id) {
-    const Op& op = graph.ops[id];
-    const auto is_layer_input = [&](ValueId value) { return graph.values[value].name == layer_input_name; };
-    if (op.outputs.empty() || std::ranges::none_of(op.inputs, is_layer_input)) continue;
-    std::string block = graph.values[op.outputs[0]].module;
-    while (!without_indices(block).ends_with('*') && block.find('.') != block.npos) block.resize(block.rfind('.'));
-    if (without_indices(block).ends_with('*')) blocks.insert(block);
+  for (const Value& value : graph.values) {
+    for (std::size_t end = 0; end < value.module.size();) {
+      end = std::min(value.module.find('.', end + 1), value.module.size());
+      const std::string pattern = without_indices(value.module.substr(0, end));
+      if (!pattern.ends_with('*') || pattern.ends_with("stages.*")) continue;
+      blocks.insert(value.module.substr(0, end));
+      break;
+    }
   }
-  // In order, a path is followed by those inside it.
-  std::vector<std::string> outermost;
-  for (const std::string& block : blocks) {
-    if (outermost.empty() || !block.starts_with(outermost.back() + ".")) outermost.push_back(block);
-  }
-  return outermost;
+  return {blocks.begin(), blocks.end()};
 }
 
 bool keeps_order(const Plan& plan, const Timeline& timeline) {
@@ -52,7 +49,7 @@ Choice play(const std::string& name, const Graph& graph, const Plan& plan, std::
 std::vector<Choice> play_presets(const Graph& graph, std::int64_t outside_bytes) {
   const std::vector<std::string> blocks = blocks_of(graph);
   std::vector<Choice> presets;
-  if (blocks.empty()) return presets;
+  if (blocks.empty() || !find_backward(graph)) return presets;
   Graph roomy = graph;  // A policy does not look at a tier's capacity.
   for (Tier& tier : roomy.tiers) tier.capacity_bytes = kMaxTotalBytes;
   std::vector<std::vector<Placement>> seen;
@@ -128,17 +125,15 @@ void advise_on_peak(const Report& report, const Timeline& timeline, std::vector<
 
 Choices find_choices(const Report& report, const Timeline& timeline) {
   const std::int64_t outside = timeline.outside_bytes;
+  Graph graph = report.graph;  // The other choices are not bound by this run's policy.
+  for (Value& value : graph.values) value.placement.reset();
   Choices choices{.current = {"this step", timeline.simulation.peak_bytes + outside, timeline.simulation.seconds},
                   .plain = play("plain", report.graph, plain_plan(report.graph), outside),
                   .presets = play_presets(report.graph, outside)};
   const PlanOptions options{.order = keeps_order(report.plan, timeline) ? Order::fixed : Order::free,
-                            .effort = frontier_effort};
-  for (int point = frontier_points; point > 0; --point) {
-    PlanOptions tight = options;
-    tight.budget_bytes = (choices.plain.peak_bytes - outside) / frontier_points * point;
-    const PlanResult result = plan(report.graph, tight);
-    choices.planned.push_back({"planner", result.peak_bytes + outside, result.seconds});
-    if (!result.fits) break;
+                            .effort = frontier_effort * std::min(1.0, many_ops / graph.ops.size())};
+  for (const FrontierPoint& point : frontier(graph, options, frontier_points)) {
+    choices.planned.push_back({"planner", point.result.peak_bytes + outside, point.result.seconds});
   }
   return choices;
 }

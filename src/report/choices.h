@@ -22,7 +22,7 @@ struct Choices {
   Choice current;
   Choice plain;
   std::vector<Choice> planned;  // By a short search for each of some budgets, from the most memory to the least.
-  std::vector<Choice> presets;  // If the graph names its blocks' inputs. Presets that act alike share one entry.
+  std::vector<Choice> presets;  // If the graph has numbered modules. Of presets that act alike, the first.
 };
 
 [[nodiscard]] Choices find_choices(const Report& report, const Timeline& timeline);

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <map>
 #include <numeric>
+#include <stdexcept>
 #include <unordered_map>
 
 #include "graph/json_file.h"
@@ -50,13 +51,7 @@ std::string table(const std::vector<Row>& rows, std::string_view alignment, bool
 }
 
 std::string summary_section(const Report& report) {
-  std::vector<MemoryPart> parts = report.parts;
-  std::ranges::stable_sort(parts, std::greater{}, &MemoryPart::bytes);
-  std::vector<Row> rows;
-  for (const MemoryPart& part : parts) {
-    if (part.bytes > 0)
-      rows.push_back({format_bytes(part.bytes), format_share(part.bytes, report.peak_bytes), part.name});
-  }
+  const std::vector<Row> rows = part_rows(report.parts);
   std::string columns = section("summary", "The step", table(summary_rows(report), "ll", false));
   if (!rows.empty()) columns += section("parts", "The peak consists of", table(rows, "rrl", false));
   return element("div", columns, "class=\"columns\"");
@@ -137,7 +132,7 @@ std::string choices_section(const Choices& choices) {
     rows.push_back({std::to_string(rows.size()), choice.name, format_bytes(choice.peak_bytes), format_fixed(ratio, 2)});
   }
   std::string text = "Simulated. The line joins the plans that a short search found for other budgets.";
-  if (choices.presets.empty()) text += " Presets are marked when the graph names its blocks' inputs.";
+  if (choices.presets.empty()) text += " Presets are marked when the graph has numbered modules and gradients.";
   const std::string chart = R"(<canvas id="frontier" role="img" aria-label="Step time against peak memory"></canvas>)";
   return section("choices", "Time against memory",
                  hint(text) + element("div", element("div", chart) + element("div", table(rows, "rlrr", true)),
@@ -197,9 +192,14 @@ std::string body(const Report& report) {
       report.tensors.empty()
           ? ""
           : section("tensors", "Saved tensors", table(tensor_rows(report.tensors, most_rows), "rrllll", true));
-  if (report.plan.steps.empty()) return summary_section(report) + advice_section(report.notes) + tensors;
-
-  const Timeline timeline = make_timeline(report);
+  std::string tables = summary_section(report) + advice_section(report.notes) + tensors;
+  if (report.plan.steps.empty()) return tables;
+  Timeline timeline;
+  try {
+    timeline = make_timeline(report);
+  } catch (const std::invalid_argument& error) {
+    return tables + hint(std::string("There are no charts, as the simulator cannot play this step: ") + error.what());
+  }
   const Choices choices = find_choices(report, timeline);
   std::vector<std::string> advice = advise(report, timeline, choices);
   advice.insert(advice.end(), report.notes.begin(), report.notes.end());

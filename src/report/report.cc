@@ -5,7 +5,6 @@
 #include <stdexcept>
 
 #include "graph/json_file.h"
-#include "lowtide/bytes.h"
 #include "report/json.h"
 #include "report/summary.h"
 #include "report/views.h"
@@ -15,19 +14,11 @@ namespace {
 
 constexpr std::size_t tensor_rows_in_text = 60;
 
-std::string parts_text(std::vector<MemoryPart> parts) {
-  std::ranges::stable_sort(parts, std::greater{}, &MemoryPart::bytes);
-  std::vector<Row> rows;
-  for (const MemoryPart& part : parts) {
-    if (part.bytes > 0) rows.push_back({format_bytes(part.bytes), part.name});
-  }
-  return rows.empty() ? "" : "\nThe peak consists of\n" + format_table(rows, "rl");
-}
-
 }  // namespace
 
 std::string Report::to_string() const {
-  std::string text = "lowtide report\n" + format_table(summary_rows(*this), "ll") + parts_text(parts);
+  std::string text = "lowtide report\n" + format_table(summary_rows(*this), "ll");
+  if (!parts.empty()) text += "\nThe peak consists of\n" + format_table(part_rows(parts), "rrl");
   if (!tensors.empty()) {
     text += "\nSaved tensors (" + std::to_string(tensors.size()) + ")\n";
     text += format_table(tensor_rows(tensors, tensor_rows_in_text), "rrllll");

@@ -69,6 +69,18 @@ std::vector<Row> summary_rows(const Report& report) {
   return rows;
 }
 
+std::vector<Row> part_rows(std::vector<MemoryPart> parts) {
+  std::erase_if(parts, [](const MemoryPart& part) { return part.bytes <= 0; });
+  std::ranges::stable_sort(parts, std::greater{}, &MemoryPart::bytes);
+  double total = 0;
+  for (const MemoryPart& part : parts) total += part.bytes;
+  std::vector<Row> rows;
+  rows.reserve(parts.size());
+  for (const MemoryPart& part : parts)
+    rows.push_back({format_bytes(part.bytes), format_share(part.bytes, total), part.name});
+  return rows;
+}
+
 std::vector<Row> tensor_rows(const std::vector<SavedTensor>& tensors, std::size_t limit) {
   std::vector<Group> groups = group(tensors, tensors.size() > limit);
   // A policy's names are what its user looks for, so they are the last to be cut.

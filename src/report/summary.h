@@ -13,6 +13,9 @@ namespace lowtide {
 // Pairs of a label and a figure, for what the report knows.
 [[nodiscard]] std::vector<Row> summary_rows(const Report& report);
 
+// The size, share and name of each part that is not empty, the largest first.
+[[nodiscard]] std::vector<Row> part_rows(std::vector<MemoryPart> parts);
+
 // A heading, then at most `limit` rows, the most bytes first. If there are more tensors than that, those that differ
 // only in the numbers in their paths share a row, and a last row adds up what is left.
 [[nodiscard]] std::vector<Row> tensor_rows(const std::vector<SavedTensor>& tensors, std::size_t limit);

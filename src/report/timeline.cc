@@ -4,6 +4,8 @@
 #include <map>
 #include <numeric>
 
+#include "policy/schedule.h"
+
 namespace lowtide {
 namespace {
 
@@ -87,8 +89,8 @@ std::vector<SavedTensor> saved_tensors(const Report& report, const Timeline& tim
   const Graph& graph = report.graph;
   const std::vector<PlanStep>& steps = report.plan.steps;
   std::int32_t turn = timeline.simulation.peak_step;
-  if (graph.backward) {
-    turn = std::ranges::find(steps, PlanStep{PlanStep::Kind::run, *graph.backward}) - steps.begin();
+  if (const auto backward = find_backward(graph)) {
+    turn = std::ranges::find(steps, PlanStep{PlanStep::Kind::run, *backward}) - steps.begin();
   }
   std::map<ValueId, Placement> fates;
   for (const auto& [value, first, last] : timeline.simulation.lifetimes) {

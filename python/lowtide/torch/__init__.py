@@ -4,6 +4,7 @@ from lowtide._errors import BudgetError
 from lowtide.torch._attach import attach
 from lowtide.torch._budget import Budget
 from lowtide.torch._checkpoint import checkpoint, checkpoint_name
+from lowtide.torch._estimate import estimate
 from lowtide.torch._loss import linear_cross_entropy
 
-__all__ = ["Budget", "BudgetError", "attach", "checkpoint", "checkpoint_name", "linear_cross_entropy"]
+__all__ = ["Budget", "BudgetError", "attach", "checkpoint", "checkpoint_name", "estimate", "linear_cross_entropy"]

@@ -1,0 +1,101 @@
+#include "lowtide/report.h"
+
+#include <gmock/gmock.h>
+
+#include <fstream>
+#include <sstream>
+
+#include "lowtide/simulator.h"
+#include "report/choices.h"
+#include "report/json.h"
+#include "report/views.h"
+
+namespace lowtide {
+namespace {
+
+using testing::AllOf;
+using testing::Contains;
+using testing::ContainsRegex;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::Not;
+
+std::string sample() {
+  std::ostringstream text;
+  text << std::ifstream(LOWTIDE_TESTS_DIR "/report/sample_v1.json").rdbuf();
+  return text.str();
+}
+
+TEST(ReportJson, ReadsTheStoredSampleAndLosesNothing) {
+  const Report report = report_from_json(report_to_json(report_from_json(sample())));
+  EXPECT_EQ(report.budget_bytes, 2048);
+  EXPECT_EQ(report.peak_bytes, 1900);
+  EXPECT_EQ(report.predicted_peak_bytes, std::nullopt);
+  EXPECT_THAT(report.parts, ElementsAre(MemoryPart{"parameters", 1900}));
+  EXPECT_THAT(
+      (std::vector{report.kept_bytes, report.recomputed_bytes, report.offloaded_bytes, report.steps, report.searches}),
+      ElementsAre(1, 2, 3, 4, 5));
+  EXPECT_THAT(
+      (std::vector{report.step_seconds, report.recompute_seconds, report.wait_seconds, report.write_bytes_per_second}),
+      ElementsAre(5.0, 1.0, 0.25, 0.6));
+  EXPECT_EQ(report.tensors.at(0).placement, Placement::remat);
+  EXPECT_THAT(report.notes, ElementsAre("A note."));
+  EXPECT_EQ(report.graph.ops.size(), 4);
+  EXPECT_EQ(report.plan.steps.size(), 5);
+}
+
+TEST(ReportJson, RefusesAnotherVersion) {
+  EXPECT_THAT([] { return report_from_json(R"({"format": "lowtide-report", "version": 2})"); },
+              testing::ThrowsMessage<std::invalid_argument>(HasSubstr("version 2")));
+}
+
+TEST(ReportText, LeavesOutWhatWasNotMeasured) {
+  EXPECT_THAT(Report().to_string(), Not(HasSubstr("step time")));
+  EXPECT_THAT(report_from_json(sample()).to_string(), ContainsRegex(R"(recomputing +1.00 s \(20% of the step\))"));
+}
+
+TEST(ReportText, ThousandsOfTensorsStayShortAndAddUp) {
+  Report report;
+  for (int layer = 0; layer < 1000; ++layer) {
+    const std::string number = std::to_string(layer);
+    report.tensors.push_back({"mlpwi", "layers." + number + ".up", "aten::mm", 1, Placement::offload});
+    report.tensors.push_back({"", "head", "op" + number, 2048});
+  }
+  const std::string text = report.to_string();
+  EXPECT_LT(std::ranges::count(text, '\n'), 80);
+  EXPECT_THAT(text, AllOf(ContainsRegex(R"(1000 B +1000 +offloaded +mlpwi +aten::mm +layers\.\*\.up)"),
+                          ContainsRegex("941 +others")));
+}
+
+TEST(ReportText, ANameCannotSteerTheTerminal) {
+  const Report report{.tensors = {{.name = "a\n\x1b[2J"}}};
+  EXPECT_THAT(report.to_string(), HasSubstr(R"(a\x0a\x1b[2J)"));
+}
+
+TEST(Timeline, SortsTheLiveBytesIntoBands) {
+  const Timeline timeline = make_timeline(report_from_json(sample()));
+  EXPECT_THAT(timeline.lanes, ElementsAre(Lane::compute, Lane::compute, Lane::compute, Lane::recompute, Lane::compute));
+  std::map<std::string, std::vector<std::int64_t>> bands;
+  for (const Band& band : timeline.bands) bands[band.name] = band.bytes;
+  EXPECT_THAT(bands["outside the graph"], testing::Each(400));
+  EXPECT_THAT(bands["activation"], ElementsAre(200, 700, 1500, 1000, 1000));
+  EXPECT_THAT(bands["recomputed"], ElementsAre(0, 0, 0, 200, 200));
+}
+
+TEST(Advice, NamesTheMemoryThatEndsRecomputing) {
+  const Report report = report_from_json(sample());
+  const Timeline timeline = make_timeline(report);
+  const Choices choices = find_choices(report, timeline);
+  EXPECT_EQ(choices.plain.peak_bytes, 2100);
+  EXPECT_THAT(advise(report, timeline, choices),
+              Contains(AllOf(HasSubstr("With 2.05 KiB"), HasSubstr("20% less time"))));
+}
+
+TEST(ReportPage, APlanThatCannotBePlayedStillGivesTheTables) {
+  Report report = report_from_json(sample());
+  report.plan.steps.pop_back();
+  EXPECT_THAT(report_to_html(report), AllOf(HasSubstr("A note."), HasSubstr("never runs"), Not(HasSubstr("<canvas"))));
+}
+
+}  // namespace
+}  // namespace lowtide
