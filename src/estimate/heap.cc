@@ -16,8 +16,6 @@ constexpr std::int64_t page_bytes = 4096;
 // A request of the threshold or more that fits no hole is mapped apart. Freeing such a block raises the threshold.
 constexpr std::int64_t first_threshold = 128 << 10;
 constexpr std::int64_t highest_threshold = 32 << 20;
-// Small allocations settle between the large ones, and keep holes apart. This share is fitted to measured peaks.
-constexpr double merging_share = 0.4;
 constexpr int trials = 8;
 constexpr int steps = 3;
 
@@ -32,7 +30,7 @@ struct Event {
 
 class Heap {
  public:
-  explicit Heap(unsigned seed) : random_(seed) {}
+  Heap(double merging_share, unsigned seed) : merging_share_(merging_share), random_(seed) {}
 
   void allocate(const Event& event) {
     // An aligned request asks for a little more than its size, so it does not fit the hole of its own twin.
@@ -60,7 +58,7 @@ class Heap {
     }
     std::int64_t start = block.mapped();
     std::int64_t end = start + event.bytes;
-    if (random_() < merging_share * std::mt19937::max()) {
+    if (random_() < merging_share_ * std::mt19937::max()) {
       if (by_start_.contains(end)) end += fill(end);
       auto before = by_start_.lower_bound(start);
       if (before != by_start_.begin() && (--before, before->first + before->second == start))
@@ -90,6 +88,7 @@ class Heap {
     return bytes;
   }
 
+  double merging_share_;
   std::mt19937 random_;
   std::map<std::int64_t, std::int64_t> by_start_;
   std::set<std::pair<std::int64_t, std::int64_t>> by_size_;
@@ -99,6 +98,16 @@ class Heap {
   std::int64_t mapped_bytes_ = 0;
   std::int64_t peak_bytes_ = 0;
 };
+
+// Small allocations settle between the large ones, and keep holes from merging. Where much is convolutions' scratch,
+// oneDNN's many cached objects let none merge. Both numbers are fitted to measured peaks.
+double merging_share(const Graph& graph) {
+  double scratch = 0;
+  double tensors = 0;
+  for (const Op& op : graph.ops) scratch += op.workspace_bytes;
+  for (const Value& value : graph.values) tensors += value.pinned ? 0 : value.bytes;
+  return 0.4 * std::max(0.0, 1 - 2.5 * scratch / std::max(tensors, 1.0));
+}
 
 std::vector<Event> list_events(const Graph& graph, const Simulation& simulation) {
   std::vector<Event> events;
@@ -125,7 +134,7 @@ std::int64_t malloc_slack_bytes(const Graph& graph) {
   const std::vector<Event> events = list_events(graph, simulation);
   std::int64_t resident = 0;
   for (int trial = 0; trial < trials; ++trial) {
-    Heap heap(trial);
+    Heap heap(merging_share(graph), trial);
     for (int step = 0; step < steps; ++step) {
       for (const Event& event : events) event.frees ? heap.release(event) : heap.allocate(event);
       heap.end_step();

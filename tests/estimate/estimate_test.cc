@@ -25,7 +25,8 @@ Graph chain(std::int64_t bytes) {
   ValueId gradient = saved.back();
   for (int op = 11; op >= 0; --op) {
     rehearsal.unpack(saved[op]);
-    const ValueId next = rehearsal.add_op({"aten::mul", {shape, shape}, {shape}}, "", {gradient, saved[op]}, {bytes}, true)[0];
+    const ValueId next =
+        rehearsal.add_op({"aten::mul", {shape, shape}, {shape}}, "", {gradient, saved[op]}, {bytes}, true)[0];
     rehearsal.release(std::exchange(gradient, next));
     if (op > 0) rehearsal.release(saved[op]);
   }
@@ -33,8 +34,9 @@ Graph chain(std::int64_t bytes) {
 }
 
 Estimate estimate_chain(std::int64_t size, std::int64_t budget_bytes, int power) {
-  return estimate({device_profile("t4"), size, budget_bytes, {"b.0", "b.1", "b.2", "b.3"},
-                   [&](std::int64_t n) { return chain((power == 2 ? n * n : n) * mebibyte); }});
+  return estimate({device_profile("t4"), size, budget_bytes, {"b.0", "b.1", "b.2", "b.3"}, [&](std::int64_t n) {
+                     return chain((power == 2 ? n * n : n) * mebibyte);
+                   }});
 }
 
 TEST(Estimate, GivesThePeaksDerivedByHand) {
@@ -78,7 +80,8 @@ TEST(AtenWork, CountsTheProductsOfEachKernel) {
   EXPECT_EQ(op_flops(aten_work({"aten::addmm", {{{7}}, {{3, 5}}, {{5, 7}}}, {{{3, 7}}}})), 2 * 3 * 5 * 7);
   EXPECT_EQ(op_flops(aten_work({"aten::bmm", {{{2, 3, 5}}, {{2, 5, 7}}}, {{{2, 3, 7}}}})), 2 * 2 * 3 * 5 * 7);
   EXPECT_EQ(op_flops(aten_work({"aten::convolution", {images, filters}, {features}})), 2 * 360 * 27);
-  EXPECT_EQ(op_flops(aten_work({"aten::convolution_backward", {features, images, filters}, {images, filters}})), 4 * 360 * 27);
+  EXPECT_EQ(op_flops(aten_work({"aten::convolution_backward", {features, images, filters}, {images, filters}})),
+            4 * 360 * 27);
 }
 
 }  // namespace

@@ -1,12 +1,14 @@
 """`estimate`: a step's memory and time, before the model exists."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from lowtide import _core
+from lowtide.torch import _passes
 from lowtide.torch._blocks import find_blocks, tensor_names
 from lowtide.torch._hollow import Hollow, ignoring_devices, tensors_in
 from lowtide.torch._rehearsal import Watcher
@@ -42,12 +44,22 @@ def estimate(
         )
     profile = _profile(device)
     budget_bytes = _budget_bytes(budget, profile)
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+    with torch.random.fork_rng(devices=[]), torch.enable_grad(), _without_runtime():
         step = _Step(make_model, make_batch, loss, optimizer, profile, names)
         blocks = find_blocks(step.model)
         return _core.estimate_step(
             profile, operator.index(size), budget_bytes, blocks, step.rehearse, step.hollow.guesses
         )
+
+
+@contextlib.contextmanager
+def _without_runtime() -> Iterator[None]:
+    """The runtime would reach for the bytes of hollow tensors. It stands aside while a call is being repeated."""
+    before, _passes.thread.repeating = _passes.thread.repeating, True
+    try:
+        yield
+    finally:
+        _passes.thread.repeating = before
 
 
 def _profile(device: str | torch.device) -> _core.DeviceProfile:

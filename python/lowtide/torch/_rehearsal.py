@@ -122,8 +122,8 @@ class Watcher(TorchDispatchMode):
 
     def _leave(self, name: str | None, module: torch.nn.Module, args: Any, output: Any) -> None:
         self._paths.pop()
-        for tensor in tensors_in(output)[:1] if name else []:
-            self.name(tensor, name or "")
+        if name and (tensors := tensors_in(output)):
+            self.name(tensors[0], name)
 
     def _pack(self, tensor: torch.Tensor) -> torch.Tensor | _Saved:
         value = self._value(tensor)
