@@ -1,8 +1,8 @@
 """One contender in a process of its own. Each line on standard input makes it run a step and print what it measured.
 
 A contender is `plain`, `pool` (plain with lowtide's page pool), `checkpoint` (transformers'), `policy=PRESET`, or
-`growth=MIB`: a budget of the resident memory before the first step plus that much. `+disk` adds offload_dir, and `+rule`
-switches the planner off. `+split` adds split_loss=True.
+`growth=MIB`: a budget of the resident memory before the first step plus that much. `+disk` adds offload_dir,
+`+rule` switches the planner off, and `+split` adds split_loss=True.
 """
 
 import json

@@ -35,6 +35,15 @@ class CallRecipe final : public TensorRecipe {
     return std::ranges::any_of(homes_, [&](const auto& home) { return value.lives_in(home); });
   }
 
+  // Such as a NumPy array's, which the block's own code may write unseen, and would then write twice.
+  [[nodiscard]] bool reads_foreign_memory() const {
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      const c10::Storage home(homes_[i].lock());
+      if (home && !home.resizable() && !inputs[i]->label.parameter && !is_argument(i)) return true;
+    }
+    return false;
+  }
+
   [[nodiscard]] bool doubted() const override { return !trusted_blocks().contains(block_); }
 
   void run() override {
@@ -77,11 +86,15 @@ class CallRecipe final : public TensorRecipe {
     return *blocks;
   }
 
+  [[nodiscard]] bool is_argument(std::size_t input) const {
+    return std::ranges::count(arguments, input, &Argument::input) > 0;
+  }
+
   // Puts back what buffers held when the call began. `displaced` gets what they hold now.
   void rewind_state(std::vector<std::pair<c10::Storage, c10::Storage>>& displaced) const {
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       const c10::Storage home(homes_[i].lock());
-      if (!home || at_home(i) || std::ranges::count(arguments, i, &Argument::input) > 0) continue;
+      if (!home || at_home(i) || is_argument(i)) continue;
       displaced.emplace_back(home, copy_storage(home));
       copy_bytes(static_cast<const StorageValue&>(*inputs[i]).storage(), home);
     }
@@ -150,6 +163,7 @@ bool OpenCall::finish(const std::vector<at::Tensor>& results, Repeat repeat) {
   for (const CallRecipe::Argument& argument : recipe_->arguments) {
     repeatable_ = repeatable_ && recipe_->valid && recipe_->at_home(argument.input);
   }
+  repeatable_ = repeatable_ && !recipe_->reads_foreign_memory();
   for (const auto& [version, before] : versions_) repeatable_ &= version.current_version() == before;
   recipe_->seconds = watch_.seconds();
   recipe_->name = this_thread().module.empty() ? step::Symbol("a checkpointed function") : this_thread().module;

@@ -157,12 +157,12 @@ void begin_call(RuntimeRef /*self*/, std::int64_t block, const Tensors& argument
   locked([&](Runtime& /*r*/) { this_thread().call = new OpenCall(block, arguments, state); });
 }
 
-// `repeat` is the number of the Python function that runs the call again, or -1.
-void end_call(RuntimeRef /*self*/, const Tensors& results, std::int64_t repeat) {
-  locked([&](Runtime& /*r*/) {
+// `repeat` is the number of the Python function that runs the call again, or -1. Returns whether it was of use.
+bool end_call(RuntimeRef /*self*/, const Tensors& results, std::int64_t repeat) {
+  return locked([&](Runtime& /*r*/) {
     const std::unique_ptr<OpenCall> call(std::exchange(this_thread().call, nullptr));
-    if (!call || repeat < 0) return;
-    call->finish(results, [function = std::make_shared<PythonObject>(repeat)](Tensors arguments) {
+    if (!call || repeat < 0) return false;
+    return call->finish(results, [function = std::make_shared<PythonObject>(repeat)](Tensors arguments) {
       return call_python("repeat", {function->number()}, {}, std::move(arguments))[1].toTensorVector();
     });
   });

@@ -110,7 +110,6 @@ class Runtime {
   step::Keeper keeper_;
   std::map<std::pair<int, int>, std::unique_ptr<Governor>> governors_;
   std::vector<std::weak_ptr<Account>> accounts_;
-  bool standalone_ = false;  // checkpoint() has been used, which has no end at which to retire the pool.
 
   // The open step, or the last one while its update runs.
   bool open_ = false;

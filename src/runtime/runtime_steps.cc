@@ -72,7 +72,7 @@ void Runtime::remove_account(const AccountPtr& account) {
   for (const auto& entry : governors_) {
     if (entry.second) entry.second->retire();
   }
-  use_page_pool(standalone_);
+  use_page_pool(false);
   if (!watching_) switch_recorder_off();
 }
 
@@ -179,7 +179,7 @@ Report Runtime::report(const AccountPtr& account) {
 
 void Runtime::enter_forward() {
   switch_recorder_on();
-  if (!open_ && accounts_.empty() && !std::exchange(standalone_, true)) use_page_pool(true);
+  if (accounts_.empty()) use_page_pool(true);
   if (backward_ != -1 && current_backward() == -1 && forwards_ == 0) {
     backward_ = -1;
     keeper_.end_backward();
@@ -243,6 +243,8 @@ void Runtime::finish_backward(int task) {
   if (backward_ != task) return;
   finished_backward_ = std::exchange(backward_, -1);
   keeper_.end_backward();
+  // checkpoint() on its own has no remove(), so it borrows the pool for one pair of passes at a time.
+  if (accounts_.empty() && forwards_ == 0) use_page_pool(false);
   if (!open_ || holds_ > 0 || forwards_ > 0) return;
   seconds_ = watch_.seconds();
   if (keeper_.ledger().save_count() == 0) {

@@ -6,5 +6,15 @@ from lowtide.torch._budget import Budget
 from lowtide.torch._checkpoint import checkpoint, checkpoint_name
 from lowtide.torch._estimate import estimate
 from lowtide.torch._loss import linear_cross_entropy
+from lowtide.torch._verify import verify
 
-__all__ = ["Budget", "BudgetError", "attach", "checkpoint", "checkpoint_name", "estimate", "linear_cross_entropy"]
+__all__ = [
+    "Budget",
+    "BudgetError",
+    "attach",
+    "checkpoint",
+    "checkpoint_name",
+    "estimate",
+    "linear_cross_entropy",
+    "verify",
+]

@@ -14,8 +14,9 @@ from lowtide._policy import PolicyLike, as_policy
 from lowtide.torch import _optimizers, _passes
 from lowtide.torch._blocks import find_blocks, tensor_names
 from lowtide.torch._budget import Budget, Size
+from lowtide.torch._calls import Block
 from lowtide.torch._checkpoint import check_offload_dir
-from lowtide.torch._intercept import Interceptor
+from lowtide.torch._intercept import Interceptor, Wrappers, is_cache
 from lowtide.torch._runtime import runtime
 from lowtide.torch._split_loss import Head, find_head
 
@@ -84,11 +85,13 @@ class _Attachment(Budget):
         self._has_run = False
         self._head = Head(self._account, split_loss)
         self._intercept(model)
+        self._wrappers = Wrappers(model, self._around)
 
     def remove(self) -> None:
         for interceptor in self._interceptors:
             interceptor.remove()
         self._interceptors = []
+        self._wrappers.remove()
         super().remove()
 
     def _intercept(self, model: torch.nn.Module) -> None:
@@ -101,7 +104,7 @@ class _Attachment(Budget):
         for path, module in model.named_modules():
             interceptor = Interceptor(module, path, self._around_head if module is head else self._around)
             interceptor.name = names.get(path)
-            interceptor.block = next(_passes.block_numbers) if path in blocks else None
+            interceptor.block = Block() if path in blocks else None
             self._interceptors.append(interceptor)
 
     def _state(self) -> list[torch.Tensor]:
@@ -156,8 +159,8 @@ class _Attachment(Budget):
             return call(*args, **kwargs)
         if self not in thread.attached:
             with self._outermost():
-                result = self._around(module._compiled_call_impl, module, call, args, kwargs)
-            if not at.path:
+                result = self._around(vars(module)["_compiled_call_impl"], module, call, args, kwargs)
+            if not at.path and not thread.attached:
                 self._check_names()
             return result
 
@@ -208,14 +211,14 @@ class _Attachment(Budget):
                 thread.attached = before
 
     def _run_block(
-        self, block: int, module: torch.nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self, block: Block, module: torch.nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        if any(type(value).__name__.endswith("Cache") for value in (*args, *kwargs.values())):
+        if any(is_cache(value) for value in (*args, *kwargs.values())):
             self._account.note(_CACHE_NOTE)
         if _passes.has_foreign_hooks():
             self._account.note(_HOOKS_NOTE)
         with contextlib.nullcontext() if self._scope is None else _passes.region(self._scope):
-            return _passes.run_call(block, call, (args, kwargs), module)
+            return block.run(call, (args, kwargs), module)
 
     def _run_sharded(
         self,

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 from lowtide import _core
 from lowtide._policy import PolicyLike, as_policy
 from lowtide.torch import _passes
+from lowtide.torch._calls import Block
 from lowtide.torch._runtime import folder_text, make_scope, runtime
 
 P = ParamSpec("P")
@@ -29,7 +30,7 @@ def checkpoint(
     value = as_policy(policy)
     folder = folder_text(offload_dir)
     scope = make_scope(value, folder)
-    block = next(_passes.block_numbers)
+    block = Block()
     owner = getattr(fn, "__self__", fn)
     module = owner if isinstance(owner, torch.nn.Module) else None
     has_region = not _core.is_none(value)
@@ -40,7 +41,7 @@ def checkpoint(
         if value.offloads and not folder and _passes.thread.depth == 0:
             check_offload_dir(value, pytree.tree_leaves((args, kwargs)))
         with _passes.forward_pass(), _passes.region(scope):
-            result: T = _passes.run_call(block, fn, (args, kwargs), module)
+            result: T = block.run(fn, (args, kwargs), module)
         _passes.warn_of_names(scope)
         return result
 

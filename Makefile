@@ -1,0 +1,71 @@
+# Everything is installed into .venv and built in build/.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+export CMAKE_GENERATOR := Ninja
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
+
+SOURCES := $(shell find CMakeLists.txt pyproject.toml apps cmake include python src -type f -not -name '*.pyc')
+CXX_FILES = $(shell find apps benchmarks examples include python src tests -name '*.h' -o -name '*.cc')
+COMPARE := $(BIN)/python benchmarks/pytorch/compare.py
+# Two test processes share the cores, so neither may spin while it waits.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+.PHONY: demo test test-slow soak sanitize lint format bench install cpp-tests
+
+# MODEL and DATA reach the demo through the environment, so that no shell reads them.
+export MODEL DATA
+demo: install
+	@$(BIN)/python examples/demo/demo.py $${MODEL:+--model "$$MODEL"} $${DATA:+--data "$$DATA"}
+
+test: install .venv/test.stamp cpp-tests
+	$(BIN)/ctest --test-dir build/test --output-on-failure -j 2
+	$(PYTEST) -m "not slow"
+
+test-slow: install .venv/test.stamp
+	$(PYTEST) -m slow
+
+soak: install .venv/test.stamp
+	PYTHONPATH=tests $(BIN)/python tests/soak/soak.py
+
+sanitize: .venv/test.stamp
+	scripts/sanitize.sh
+
+bench: install
+	$(COMPARE) e8 plain pool/plain checkpoint/plain growth=520/plain growth=260/checkpoint growth=240/checkpoint \
+	  growth=220+disk/plain growth=200+disk/plain growth=100000/pool policy=full/checkpoint
+
+lint: install .venv/test.stamp
+	clang-format --dry-run -Werror $(CXX_FILES)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	scripts/clang-tidy.sh
+
+format: .venv/test.stamp
+	clang-format -i $(CXX_FILES)
+	$(BIN)/ruff format .
+
+install: .venv/lowtide.stamp
+	@$(BIN)/python -m lowtide.torch build >/dev/null
+
+cpp-tests: .venv/test.stamp
+	$(BIN)/cmake -S . -B build/test -DLOWTIDE_TESTS=ON --log-level=WARNING
+	$(BIN)/cmake --build build/test
+
+.venv/demo.stamp: requirements-demo.txt
+	scripts/system-packages.sh python3-venv python3-dev nlohmann-json3-dev libcli11-dev libprotozero-dev zlib1g-dev
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -r $<
+	touch $@
+
+.venv/test.stamp: requirements-test.txt .venv/demo.stamp
+	scripts/system-packages.sh libgtest-dev libgmock-dev libbenchmark-dev librapidcheck-dev
+	$(BIN)/pip install -q -r requirements-demo.txt -r $<
+	touch $@
+
+.venv/lowtide.stamp: .venv/demo.stamp $(SOURCES)
+	$(BIN)/pip install -q --no-build-isolation --no-deps --force-reinstall .
+	touch $@
+
+-include cmake/gpu.mk
