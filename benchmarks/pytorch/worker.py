@@ -31,7 +31,9 @@ def prepare(model: torch.nn.Module, contender: str, resident: int, folder: str) 
     if "rule" in options:
         runtime().set_planning(False)
     if kind == "growth":
-        return lowtide.torch.attach(model, resident + int(value) * MIB, offload_dir=offload_dir, split_loss="split" in options)
+        return lowtide.torch.attach(
+            model, resident + int(value) * MIB, offload_dir=offload_dir, split_loss="split" in options
+        )
     if kind == "policy":
         return lowtide.torch.attach(model, policy=value, offload_dir=offload_dir)
     if kind == "pool":

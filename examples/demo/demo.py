@@ -106,7 +106,12 @@ def main():
     except (OSError, ValueError) as error:
         sys.exit(str(error))
     print("Model:", options.model or "ESM-2 8M's architecture with random weights (MODEL= names another)")
-    print("Data: ", f"{len(sequences)} sequences from {options.data}" if options.data else "generated sequences (DATA= names a FASTA file)")
+    print(
+        "Data: ",
+        f"{len(sequences)} sequences from {options.data}"
+        if options.data
+        else "generated sequences (DATA= names a FASTA file)",
+    )
 
     results, limit = {}, None
     with tqdm(total=len(WAYS) * options.steps, unit="step") as bar:

@@ -18,6 +18,7 @@ void bind_xla(nanobind::module_& module);
 
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace lowtide::python;
+  nanobind::set_leak_warnings(false);  // Frameworks keep objects alive past the interpreter's end.
   bind_base(module);
   bind_policy(module);
   bind_graph(module);

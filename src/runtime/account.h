@@ -56,7 +56,7 @@ struct Account {
 
   ModelBytes model;
   std::int64_t logits_bytes = 0;  // Of the latest call of an output head whose loss is not split.
-  std::set<std::string> notes;  // For the report, and as advice in a BudgetError.
+  std::set<std::string> notes;    // For the report, and as advice in a BudgetError.
   std::int64_t steps = 0;
   std::shared_ptr<StepSummary> latest;
 };

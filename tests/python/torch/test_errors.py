@@ -19,7 +19,13 @@ from support.training import AMPLE, assert_same, attached, train
 
 @pytest.mark.parametrize(
     ("budget", "message"),
-    [("6 gigs", "gigs.*6GiB"), (-5, "above zero"), ("-1GiB", "above zero"), (0, "above zero"), ("150%", "more than all")],
+    [
+        ("6 gigs", "gigs.*6GiB"),
+        (-5, "above zero"),
+        ("-1GiB", "above zero"),
+        (0, "above zero"),
+        ("150%", "more than all"),
+    ],
 )
 def test_bad_sizes(budget, message):
     with pytest.raises(ValueError, match=message):

@@ -23,7 +23,9 @@ def small():
 
 
 def spill_files(folder, process="self"):
-    return [link for link in Path(f"/proc/{process}/fd").iterdir() if link.exists() and str(folder) in str(link.readlink())]
+    return [
+        link for link in Path(f"/proc/{process}/fd").iterdir() if link.exists() and str(folder) in str(link.readlink())
+    ]
 
 
 @pytest.mark.parametrize("kind", [RuntimeError, KeyboardInterrupt])
