@@ -10,6 +10,8 @@ namespace {
 
 constexpr std::size_t most_entries = 8;
 constexpr std::size_t most_ops = 200'000;
+constexpr double steps_to_earn_back = 10;
+constexpr double least_effort = 0.002;
 constexpr int most_searches_per_size = 3;
 constexpr double served_growth = 1.25;     // A plan serves steps up to this much larger.
 constexpr double tolerated_misses = 0.02;  // Of the bytes that a step makes.
@@ -20,8 +22,10 @@ std::shared_ptr<const Guide> search(const PlanCache::Request& request, const std
   for (Value& value : traced.graph.values) {
     if (!request.tier && value.placement == Placement::offload) value.placement.reset();
   }
-  const PlanResult result =
-      plan(traced.graph, {.budget_bytes = request.budget_bytes, .order = Order::fixed, .stop = &stop});
+  // A full search takes about a second, which a step that loses microseconds would take long to earn back.
+  const double effort = std::clamp(request.lost_seconds * steps_to_earn_back, least_effort, 1.0);
+  const PlanResult result = plan(
+      traced.graph, {.budget_bytes = request.budget_bytes, .order = Order::fixed, .effort = effort, .stop = &stop});
   double plain_seconds = 0;
   for (const Op& op : traced.graph.ops) plain_seconds += op.seconds;
   // The graph errs on the large side, and the step did fit. A plan that just misses may still beat the rule.

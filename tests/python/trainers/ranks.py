@@ -16,7 +16,7 @@ from support.training import AMPLE, attached, evicted_bytes, forced_eviction
 class Network(nn.Module):
     def __init__(self):
         super().__init__()
-        self.blocks = models.mlp(width=32, layers=4)[0]
+        self.blocks = models.mlp(width=32, layers=6)[0]
         self.norm = nn.BatchNorm1d(32)
         self.head = nn.Linear(32, 32)
         self.unused = nn.Linear(2, 2)
@@ -62,11 +62,11 @@ def check(wrap, rank):
             assert all(map(torch.equal, train(model, wrap, 16), expected))
             assert evicted_bytes(budget.report()) > 0
 
-    expected = train(Network(), wrap, 16384)
+    expected = train(Network(), wrap, 12288)
     model = Network()
-    limit = memory.settle() + (80, 1000)[rank] * memory.MIB
+    limit = memory.settle() + (56, 1000)[rank] * memory.MIB
     with attached(model, limit) as budget:
-        assert all(map(torch.equal, train(model, wrap, 16384), expected))
+        assert all(map(torch.equal, train(model, wrap, 12288), expected))
         assert (evicted_bytes(budget.report()) > 0) == (rank == 0)
     assert memory.peak() <= limit
 
