@@ -1,12 +1,12 @@
 """Follows a plan while JAX traces, so that the plan becomes a jaxpr."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 
 from lowtide import _core
 from lowtide.jax import _internals, _sweeps
@@ -137,17 +137,16 @@ class Emitter:
         return [_read(values, var) for var in ends.backward_outputs]
 
     def _run(self, part: _Part, values: _Values) -> _Values:
+        def sealed(steps: list[_Step], outputs: list[_Slot], token: Any) -> Any:
+            return _internals.tie((self._run_stage(steps, outputs, values), token))
+
         # Each stage waits for a token that the one before gives with its outputs.
-        token = lax.optimization_barrier(np.int32(0)) if len(part.stages) > 1 else None
+        token = _internals.tie(np.int32(0)) if len(part.stages) > 1 else None
         for steps, outputs in part.stages:
             if token is None or not _can_be_sealed(outputs):
                 results = self._run_stage(steps, outputs, values)
             else:
-                results, token = _internals.run_sealed(
-                    lambda steps=steps, outputs=outputs, token=token: lax.optimization_barrier(  # type: ignore[misc]
-                        (self._run_stage(steps, outputs, values), token)
-                    )
-                )
+                results, token = _internals.run_sealed(functools.partial(sealed, steps, outputs, token))
             values.update(zip(outputs, results, strict=True))
         return values
 

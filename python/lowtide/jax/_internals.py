@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 from jax._src import ad_checkpoint, ad_util, config, core, dtypes, effects, source_info_util
-from jax._src.interpreters import mlir
+from jax._src.interpreters import batching, mlir
 from jax._src.interpreters import partial_eval as pe
+from jax._src.lax import lax
 from jax._src.lib.mlir import ir
 
 name_primitive = ad_checkpoint.name_p
@@ -49,6 +50,21 @@ def _lower_region_for_cpu(ctx: Any, *args: Any, **params: Any) -> Any:
 
 
 mlir.register_lowering(ad_checkpoint.remat_p, _lower_region_for_cpu, platform="cpu")
+
+
+# An optimization barrier that leaves types alone: in a shard_map, JAX's own makes all that it takes vary alike.
+_tie_p = core.Primitive("lowtide_tie")
+_tie_p.multiple_results = True
+_tie_p.def_impl(lambda *values: values)
+_tie_p.def_abstract_eval(lambda *avals: avals)
+mlir.register_lowering(_tie_p, lax._optimization_barrier_lowering_rule)
+batching.primitive_batchers[_tie_p] = lambda values, axes: (_tie_p.bind(*values), axes)
+
+
+def tie(values: Any) -> Any:
+    """The same pytree, of which no leaf is ready before all are."""
+    leaves, tree = jax.tree.flatten(values)
+    return tree.unflatten(_tie_p.bind(*leaves))
 
 
 def run_sealed(function: Callable[[], Any]) -> Any:

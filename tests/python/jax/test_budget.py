@@ -118,7 +118,7 @@ def test_a_closure_over_tracers_and_a_vmap_around_it():
 def test_a_derivative_of_a_planned_step_keeps_custom_rules():
     straight_through = jax.custom_jvp(lambda h: jnp.round(h))
     straight_through.defjvp(lambda primals, tangents: (straight_through(primals[0]), tangents[0]))
-    loss = scanned(functools.partial(layer, activation=lambda h: jnp.sin(straight_through(h))))
+    loss = unrolled(functools.partial(layer, activation=lambda h: jnp.sin(straight_through(h))))
     budgeted = lowtide.jax.value_and_grad(loss, budget=share_of(plain(), 0.6))
     actual = jax.jit(jax.grad(lambda w: budgeted(w, batch())[0]))(weights())
     assert budgeted.report().recomputed_bytes > 0
