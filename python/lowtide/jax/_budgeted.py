@@ -119,7 +119,7 @@ class Jitted:
         unverified = "the step uses the axes of a shard_map or vmap around it" * (
             nested and _internals.has_bound_axes()
         )
-        count, device = 1, Device.of(jax.config.jax_default_device or jax.devices()[0])
+        count, device = 1, Device.default()
         if not unverified and (jax.device_count() > 1 or jax.default_backend() != "cpu"):
             count, devices = _internals.lowered_devices(stage(None)[1].lower())
             device = Device.of(devices[0]) if devices else device
@@ -130,7 +130,9 @@ class Jitted:
         names = [jax.tree_util.keystr(path[1:], simple=True, separator=".") for path, _ in leaves]
         inputs = Inputs(names, [info.donated and not nested for _, info in leaves])
         place = f"{getattr(self._fun, '__name__', 'the step')} as compiled for {device.platform}"
-        return Request(jaxpr, inputs, self._budget_bytes, self._choices, device, count > 1, stage, place, unverified)
+        return Request(
+            jaxpr, inputs, self._budget_bytes, self._choices, device, count > 1, nested, stage, place, unverified
+        )
 
     def _stage_whole(self, traced: Any, args: Any, kwargs: Any) -> Callable[[Run | None], tuple[Any, Any]]:
         args, kwargs = jax.tree.map(_internals.without_data, (args, kwargs))

@@ -27,6 +27,11 @@ class Device:
         return Device(device.platform, device.device_kind)
 
     @staticmethod
+    def default() -> "Device":
+        chosen = jax.config.jax_default_device
+        return Device.of(chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0])
+
+    @staticmethod
     def named(name: str) -> "Device":
         """One that the cost model knows."""
         profile = _core.device_profile(name)

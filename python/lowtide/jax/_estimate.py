@@ -148,7 +148,7 @@ def estimate(
     """
     if operator.index(size) < 1:
         raise ValueError(f"size is {size}, but a batch has at least one example.")
-    target = Device.of(jax.local_devices()[0]) if device is None else Device.named(device)
+    target = Device.default() if device is None else Device.named(device)
     known_bytes = target.profile.memory_bytes if device else None
     budget_bytes = _device.budget_bytes((known_bytes or "auto") if budget is None else budget)
     estimator = _Estimator(loss, params, make_batch, optimizer, target, policy)

@@ -30,6 +30,7 @@ class Request:
     choices: Choices | None
     device: Device
     sharded: bool
+    nested: bool  # Under someone else's trace.
     # Makes a `jax.jit` of a Run, or of the step as written for None, and traces it as the step was traced.
     stage: Callable[[Run | None], tuple[Any, Any]]
     place: str  # Completes "... is too little for".

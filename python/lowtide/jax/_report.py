@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
+import jax
+
 from lowtide import _core
 from lowtide.jax import _containers
 from lowtide.jax._device import NO_OFFLOADING, Device
@@ -160,6 +162,10 @@ def advice(fit: "Fit", smallest: "Candidate") -> str:
     text += f"Raise the budget to {smallest.size_bytes} bytes, or shrink the batch."
     if smallest.parts and not any(fit.request.inputs.donated) and 10 * smallest.parts["outputs"] > smallest.size_bytes:
         text += " With donate_argnums, lowtide.jax.jit writes outputs over the arguments that they replace."
+    if fit.request.nested and not fit.request.sharded and jax.device_count() > 1:
+        text += (
+            " Inside jax.jit, lowtide cannot see how arguments are sharded: for a sharded step, use lowtide.jax.jit."
+        )
     if fit.request.choices:
         text += f" The policy {fit.request.choices!r} fixes choices that the planner might make otherwise."
     if fit.importer.unknown:
