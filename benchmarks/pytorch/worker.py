@@ -8,6 +8,7 @@ A contender is `plain`, `pool` (plain with lowtide's page pool), `checkpoint` (t
 import json
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -39,7 +40,8 @@ def prepare(model: torch.nn.Module, contender: str, resident: int, folder: str) 
     if kind == "pool":
         runtime().use_page_pool(True)
     elif kind == "checkpoint":
-        model.gradient_checkpointing_enable()
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            model.gradient_checkpointing_enable()
     elif kind != "plain":
         sys.exit(f"There is no contender {contender!r}.\n{__doc__}")
     return None

@@ -93,8 +93,10 @@ bool PagePool::build(std::size_t bytes, std::int64_t room_bytes, Block& block) {
   std::array<Piece, 2> fresh{Piece{block.start, head, true}, Piece{block.start + head, bytes - head, false}};
   std::int64_t fresh_bytes = 0;
   for (Piece& part : fresh) {
-    const bool reuse = part.huge || free_bytes_[0] > small_slack_bytes ||
-                       room_bytes < fresh_bytes + static_cast<std::int64_t>(part.bytes);
+    const auto wanted = static_cast<std::int64_t>(part.bytes);
+    const bool tight = room_bytes < fresh_bytes + wanted;
+    if (!part.huge && tight && free_bytes_[0] < wanted) split_huge_page();
+    const bool reuse = part.huge || tight || free_bytes_[0] > small_slack_bytes;
     const std::size_t moved = reuse ? stitch(block, part.start, part.bytes, part.huge) : 0;
     part.start += moved;
     part.bytes -= moved;
@@ -140,6 +142,21 @@ std::size_t PagePool::stitch(Block& block, char* start, std::size_t bytes, bool 
     }
   }
   return done;
+}
+
+// Using a free huge page as small ones is far cheaper than unmapping it and faulting 512 of those in.
+void PagePool::split_huge_page() {
+  if (loose_[1].empty() && !loosen(true)) return;
+  Piece& donor = loose_[1].back();
+  donor.bytes -= huge_page_bytes;
+  loose_[0].insert(loose_[0].begin(), {donor.start + donor.bytes, huge_page_bytes, false});
+  free_bytes_[1] -= huge_page_bytes;
+  free_bytes_[0] += huge_page_bytes;
+  if (donor.bytes == 0) {
+    loose_[1].pop_back();
+  } else {
+    ++pieces_;
+  }
 }
 
 // Takes apart the oldest free block that has pages of this size.

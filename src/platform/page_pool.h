@@ -68,6 +68,7 @@ class PagePool {
   bool take_whole(std::size_t bytes, Block& block);
   bool build(std::size_t bytes, std::int64_t room_bytes, Block& block);
   std::size_t stitch(Block& block, char* start, std::size_t bytes, bool huge);
+  void split_huge_page();
   bool loosen(bool huge);
   void count_free(const Block& block, int sign);
   void unmap_free(std::int64_t bytes);

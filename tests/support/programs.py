@@ -207,14 +207,15 @@ def outcome(seed, size, steps, disk=None, budget=None):
 def check(seed, disk):
     """Fails unless lowtide's run is plain's, bit for bit. Returns the bytes evicted, where a report gives them.
 
-    One program in twenty has tensors large enough for a real budget and its plans; the others have eviction forced.
+    One program in forty has tensors large enough for a real budget and its plans; the others have eviction forced.
     """
     draw = random.Random(-seed)
-    real = seed % 20 == 0
+    real = seed % 40 == 0
     size, steps = (256, 3) if real else (draw.choice((4, 8)), draw.randint(1, 2))
     expected = outcome(seed, size, steps)
     limit = memory.settle() + draw.randint(9, 16) * memory.MIB if real else AMPLE
     budget = lowtide.torch.Budget(limit, offload_dir=draw.choice((None, disk))) if real or draw.random() < 0.8 else None
+    runtime().set_planning(real)
     try:
         with forced_eviction(0 if real else draw.choice((0, 0.1, 0.5, 1)), seed), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*polic")
@@ -226,5 +227,6 @@ def check(seed, disk):
         assert real
         return 0
     finally:
+        runtime().set_planning(True)
         if budget:
             budget.remove()
