@@ -15,6 +15,11 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
+// The factor of a mean. Where that is the true one, early gradients need no correction and round as a plain run's do.
+at::Tensor guessed_factor(const at::Tensor& labels, const LossTerms& terms) {
+  return labels.ne(terms.ignore_index).sum().to(c10::promoteTypes(terms.product_type, at::kFloat)).reciprocal();
+}
+
 // The sum of the tokens' losses, or each of them. The gradients of a sum are known but for one factor, so they are
 // made in the forward pass, while each slice's logits are at hand. That saves projecting every token a second time.
 struct SplitLoss : torch::autograd::Function<SplitLoss> {
@@ -29,7 +34,10 @@ struct SplitLoss : torch::autograd::Function<SplitLoss> {
                             std::array<bool, 3> wanted, bool summed) {
     // In float16, gradients that the loss scale has not yet multiplied would underflow.
     const bool early = summed && terms.product_type != at::kHalf;
-    variable_list results = sliced_loss(hidden, weight, bias, labels, {}, terms, early ? wanted : decltype(wanted){});
+    const std::optional<at::Tensor> guesses =
+        early ? std::optional(guessed_factor(labels, terms).expand(labels.sizes())) : std::nullopt;
+    variable_list results =
+        sliced_loss(hidden, weight, bias, labels, guesses, terms, early ? wanted : std::array<bool, 3>{});
     at::Tensor loss = summed ? results[0].sum() : results[0];
     auto state = c10::make_intrusive<State>();
     state->terms = terms;
@@ -53,7 +61,8 @@ struct SplitLoss : torch::autograd::Function<SplitLoss> {
                             state->wanted);
     } else {
       // A mean over no tokens has an infinite factor, yet zero gradients.
-      const at::Tensor factor = incoming[0].where(labels.ne(state->terms.ignore_index).any(), 0);
+      const at::Tensor factor =
+          incoming[0].div(guessed_factor(labels, state->terms)).where(labels.ne(state->terms.ignore_index).any(), 0);
       for (std::size_t i = 1; i < results.size(); ++i) results[i].mul_(factor);
     }
     variable_list gradients(7);

@@ -2,6 +2,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_log_softmax.h>
+#include <ATen/ops/_log_softmax_backward_data.h>
 #include <ATen/ops/mm.h>
 #include <torch/library.h>
 
@@ -12,6 +13,8 @@
 
 namespace lowtide::runtime {
 namespace {
+
+constexpr std::int64_t parts_per_slice = 16;
 
 at::ScalarType loss_sum_type(at::ScalarType product_type) { return c10::promoteTypes(product_type, at::kFloat); }
 
@@ -39,6 +42,7 @@ class LossSlices {
     const at::Tensor scores = losses_.new_empty(shape);
     const at::Tensor products = is_narrow() ? weight_.new_empty(shape) : scores;
     const at::Tensor tanhs = terms_.cap != 0 ? losses_.new_empty(shape) : scores;
+    incoming_ = losses_.new_empty({(length - 1) / parts_per_slice + 1, weight_.size(0)});
     for (std::int64_t start = 0; start < rows.numel(); start += length) {
       const std::int64_t count = std::min(length, rows.numel() - start);
       Slice slice{rows.narrow(0, start, count), targets.narrow(0, start, count), products.narrow(0, 0, count),
@@ -46,7 +50,7 @@ class LossSlices {
       slice.hidden = hidden_.index_select(0, slice.rows).to(terms_.product_type);
       add_losses(slice);
       if (!wanted_[0] && !wanted_[1] && !wanted_[2]) continue;
-      differentiate_scores(slice, token_weights);
+      differentiate_scores(slice, token_weights.value());
       add_gradients(slice);
     }
   }
@@ -77,9 +81,13 @@ class LossSlices {
 
   void add_losses(Slice& slice) {
     at::Tensor& scores = slice.scores;
-    at::mm_out(slice.products, slice.hidden, weight_.t());
-    if (is_narrow()) scores.copy_(slice.products);
-    if (bias_) scores.add_(*bias_);
+    if (bias_ && !is_narrow()) {
+      scores.copy_(*bias_).addmm_(slice.hidden, weight_.t());
+    } else {
+      at::mm_out(slice.products, slice.hidden, weight_.t());
+      if (is_narrow()) scores.copy_(slice.products);
+      if (bias_) scores.add_(*bias_);
+    }
     if (terms_.cap != 0) {
       slice.tanhs.copy_(scores.mul_(terms_.scale / terms_.cap).tanh_());
       scores.mul_(terms_.cap);
@@ -92,13 +100,22 @@ class LossSlices {
     losses_.index_copy_(0, slice.rows, losses);
   }
 
-  void differentiate_scores(const Slice& slice, const std::optional<at::Tensor>& token_weights) const {
-    const at::Tensor& scores = slice.scores.exp_();
-    scores.scatter_(1, slice.targets, scores.gather(1, slice.targets).sub_(1 - terms_.smoothing));
-    if (terms_.smoothing != 0) scores.sub_(terms_.smoothing / static_cast<double>(scores.size(1)));
+  // A trained network can magnify a last-place difference here a hundredfold, so this calls the kernel that a plain
+  // run does, with the same operands. Its dense input is made a part of the slice at a time.
+  void differentiate_scores(const Slice& slice, const at::Tensor& token_weights) {
+    const at::Tensor& scores = slice.scores;
+    const at::Tensor factors = token_weights.index_select(0, slice.rows).unsqueeze(1).neg_();
+    const at::Tensor spread = factors.mul(terms_.smoothing / static_cast<double>(scores.size(1)));
+    const at::Tensor picked = factors.mul(1 - terms_.smoothing).add_(spread);
+    for (std::int64_t start = 0; start < scores.size(0); start += incoming_.size(0)) {
+      const auto part_of = [&](const at::Tensor& all) { return all.slice(0, start, start + incoming_.size(0)); };
+      at::Tensor part = part_of(scores);
+      const at::Tensor incoming = incoming_.narrow(0, 0, part.size(0));
+      incoming.copy_(part_of(spread)).scatter_(1, part_of(slice.targets), part_of(picked));
+      at::_log_softmax_backward_data_out(part, incoming, part, 1, part.scalar_type());
+    }
     if (terms_.cap != 0) scores.addcmul_(scores, slice.tanhs.mul_(slice.tanhs), -1);
     if (terms_.scale != 1) scores.mul_(terms_.scale);
-    if (token_weights) scores.mul_(token_weights->index_select(0, slice.rows).unsqueeze(1));
   }
 
   void add_gradients(const Slice& slice) {
@@ -123,7 +140,7 @@ class LossSlices {
   const std::optional<at::Tensor>& bias_;
   const LossTerms terms_;
   const std::array<bool, 3> wanted_;
-  at::Tensor losses_, hidden_gradient_, weight_gradient_, bias_gradient_;
+  at::Tensor losses_, hidden_gradient_, weight_gradient_, bias_gradient_, incoming_;
 };
 
 std::vector<at::Tensor> sliced_loss_kernel(const at::Tensor& hidden, const at::Tensor& weight,
@@ -144,7 +161,7 @@ std::int64_t choose_slice(const at::Tensor& hidden, const at::Tensor& weight, co
   const auto product_size = static_cast<std::int64_t>(c10::elementSize(terms.product_type));
   const std::int64_t token_bytes =
       weight.size(0) * (sum_size * (terms.cap != 0 ? 2 : 1) + (product_size < sum_size ? product_size : 0)) +
-      3 * weight.size(1) * sum_size;
+      (weight.size(0) / parts_per_slice + 3 * weight.size(1)) * sum_size;
   const std::int64_t fixed_bytes = (wanted[0] ? hidden.numel() * hidden.element_size() : 0) +
                                    (wanted[1] ? weight.numel() * sum_size : 0) +
                                    (weight.scalar_type() != terms.product_type ? weight.numel() * product_size : 0);

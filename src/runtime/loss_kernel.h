@@ -19,8 +19,8 @@ struct LossTerms {
 };
 
 // Returns the loss of each row of `hidden`, then the gradients of the losses' sum, weighted by `token_weights`, for
-// `hidden`, `weight` and `bias`. A gradient that is not `wanted` has no elements. To the recorder this is one op, since
-// the number of slices depends on the labels.
+// `hidden`, `weight` and `bias`. A gradient that is not `wanted` has no elements; any other needs the weights. To the
+// recorder this is one op, since the number of slices depends on the labels.
 [[nodiscard]] std::vector<at::Tensor> sliced_loss(const at::Tensor& hidden, const at::Tensor& weight,
                                                   const std::optional<at::Tensor>& bias, const at::Tensor& labels,
                                                   const std::optional<at::Tensor>& token_weights,

@@ -100,6 +100,8 @@ class _Attachment(Budget):
         blocks = set(find_blocks(model))
         names = tensor_names(model, self._names)
         head = find_head(model)
+        if self._head.is_split:  # Running a block again needs real results, which lazy logits are not.
+            blocks = {path for path in blocks if head not in model.get_submodule(path).modules()}
         self._interceptors = []
         for path, module in model.named_modules():
             interceptor = Interceptor(module, path, self._around_head if module is head else self._around)

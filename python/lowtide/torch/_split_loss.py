@@ -73,7 +73,7 @@ class Head:
 
     def __init__(self, account: Any, split: bool) -> None:
         self._account = account
-        self._split = split
+        self.is_split = split
         self._has_run = False
         self._warned: set[str] = set()
 
@@ -82,7 +82,7 @@ class Head:
             return call(*args, **kwargs)
         self._has_run = True
         vocabulary, width = _weight_shape(head)
-        if not self._split:
+        if not self.is_split:
             if args and isinstance(args[0], torch.Tensor) and 0 < 2 * width <= vocabulary:
                 self._account.set_logits_bytes(args[0].numel() // width * vocabulary * self._item_size(args[0]))
             return call(*args, **kwargs)
@@ -97,7 +97,7 @@ class Head:
         return result
 
     def check_has_run(self) -> None:
-        if self._split and not self._has_run:
+        if self.is_split and not self._has_run:
             self._warn(_NOT_CALLED)
 
     @staticmethod

@@ -15,6 +15,7 @@ from lowtide.torch._split_loss_rules import LOSSES, RULES, VIEWS
 
 _METADATA = {"shape", "size", "dim", "ndim", "ndimension", "numel", "__len__", "stride", "dtype", "element_size"}
 _METADATA |= {"device", "get_device", "layout", "requires_grad", "grad_fn", "__hash__", "nbytes", "itemsize"}
+_METADATA |= {"_base", "_is_view"}
 _GRADIENT_READERS = {"register_hook", "retain_grad"}
 
 
@@ -23,6 +24,7 @@ class _Projection:
 
     def __init__(self, hidden: torch.Tensor, weight: torch.Tensor) -> None:
         self.has_loss = False
+        self.hooks: list[Callable[..., Any]] = []  # For every real tensor that is made from the logits.
         self._tensors = (hidden, weight)
         self._versions = (hidden._version, weight._version)
         # Fused optimizers and writes through .data leave the version as it was.
@@ -63,8 +65,13 @@ class LazyLogits(torch.Tensor):
             if lazy is not None:
                 if name in _METADATA or (name.startswith("is_") and name != "is_nonzero"):
                     return function(*args, **kwargs)
+                if name == "register_hook" and _is_fsdps(args[-1]):
+                    lazy._projections[0].hooks.append(args[-1])
+                    return function(*args, **kwargs)
                 if name in _GRADIENT_READERS and lazy._has_loss():
-                    return _watch_gradient(function, name, args)
+                    raise RuntimeError(
+                        f"With split_loss=True the loss's gradient bypasses the logits, so {name}() would not see it."
+                    )
                 result = lazy._by_rule(function, name, args[1:], kwargs) if name in RULES else None
                 if result is not None:
                     return result
@@ -73,7 +80,7 @@ class LazyLogits(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Reached from C++ alone. Autograd has then recorded the op on the lazy tensor, whose node differentiates it."""
+        """Reached from C++ alone, after autograd has recorded the op on the lazy tensor's own node."""
         with torch._C.DisableTorchFunctionSubclass():
             if function._schema.is_mutable:
                 raise RuntimeError(f"With split_loss=True, {function} cannot take the logits. Pass it `logits + 0`.")
@@ -115,11 +122,17 @@ class LazyLogits(torch.Tensor):
         if isinstance(result, torch.Tensor):
             for projection in projections:
                 projection.has_loss |= name in LOSSES and result.requires_grad
-            return result
+            return self._hooked(result)
         aliases = self._aliases if name in VIEWS else []
         if isinstance(result, tuple):
             return tuple(_defer(part, projections, aliases) for part in result)
         return None if result is None else _defer(result, projections, aliases)
+
+    def _hooked(self, real: torch.Tensor) -> torch.Tensor:
+        for projection in self._projections if real.requires_grad else ():
+            for hook in projection.hooks:
+                real.register_hook(hook)
+        return real
 
     def _values(self) -> torch.Tensor:
         self._check(values=True)
@@ -135,7 +148,7 @@ class LazyLogits(torch.Tensor):
                 stacklevel=2,
             )
         with torch.inference_mode(False), torch.enable_grad():
-            self._real = self._values() if self._is_formula() else _Adopt.apply(self)
+            self._real = self._hooked(self._values()) if self._is_formula() else _Adopt.apply(self)
         self._aliases.append((weakref.ref(self), self._real, self._real._version))
         return self._real
 
@@ -143,12 +156,9 @@ class LazyLogits(torch.Tensor):
 _signature = functools.cache(inspect.signature)
 
 
-def _watch_gradient(function: Callable[..., Any], name: str, args: tuple[Any, ...]) -> Any:
-    # FSDP hooks every output, only to learn that the backward pass has begun. The loss tells it that.
-    hook = getattr(args[-1], "func", args[-1])
-    if name == "register_hook" and getattr(hook, "__module__", "").startswith("torch.distributed."):
-        return function(*args)
-    raise RuntimeError(f"With split_loss=True the loss's gradient bypasses the logits, so {name}() would not see it.")
+def _is_fsdps(hook: Any) -> bool:
+    """FSDP hooks every output only to learn that the backward pass has begun, which a loss can tell it as well."""
+    return (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith("torch.distributed.fsdp")
 
 
 class _Defer(torch.autograd.Function):

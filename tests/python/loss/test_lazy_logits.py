@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import lowtide.torch
-from loss_support import LogitsWatch, assert_near, split
+from support.loss import LogitsWatch, assert_near, split
 
 V = 101
 LABELS = torch.arange(2 * 300).view(2, 300) % V

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from loss_support import assert_near
 from lowtide.torch import linear_cross_entropy
+from support.loss import assert_near
 
 
 def plain(hidden, weight, labels, bias=None, logit_scale=1.0, soft_cap=None, slice_tokens=None, **options):

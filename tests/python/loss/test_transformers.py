@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from loss_support import LogitsWatch, assert_near, split
+from support.loss import LogitsWatch, assert_near, split
 
 V = 211
 SIZES = {"vocab_size": V, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 0}

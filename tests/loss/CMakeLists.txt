@@ -1,0 +1,5 @@
+if(TARGET lowtide::runtime)
+  add_executable(loss_test loss_test.cc)
+  target_link_libraries(loss_test PRIVATE lowtide::runtime GTest::gtest_main)
+  add_test(NAME loss COMMAND loss_test)
+endif()
