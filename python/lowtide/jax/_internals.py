@@ -11,6 +11,7 @@ from jax._src.interpreters import batching, mlir
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax import lax
 from jax._src.lib.mlir import ir
+from jax.extend.core import ClosedJaxpr
 
 name_primitive = ad_checkpoint.name_p
 empty = ad_util.empty_like_aval
@@ -104,7 +105,7 @@ def open_jaxpr(jaxpr: Any) -> tuple[list[Any], list[Any], list[Any], list[Any], 
 
 def without_dead_code(closed: Any) -> Any:
     jaxpr, _ = pe.dce_jaxpr(closed.jaxpr, True, instantiate=True)
-    return core.ClosedJaxpr(jaxpr, closed.consts)
+    return ClosedJaxpr(jaxpr, closed.consts)
 
 
 def bind(eqn: Any, *args: Any) -> Sequence[Any]:

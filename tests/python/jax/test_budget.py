@@ -51,6 +51,7 @@ def test_the_floor_in_the_error_can_be_met():
     assert size(lowtide.jax.jit(stock, budget=floor).lower(*args).compile()) <= floor
 
 
+@pytest.mark.slow
 def test_argnums_aux_and_arguments_that_are_not_arrays():
     def loss(scale, w, x, mode, *, train):
         value = scale * unrolled()(w, x) if mode == "square" and train else 0.0
@@ -95,13 +96,14 @@ def test_each_shape_is_planned_once_and_the_report_follows_the_latest(tmp_path):
     assert "support" not in str(report) and "layer:" in (tmp_path / "step.html").read_text()
 
 
-@pytest.mark.parametrize("model", [unrolled, scanned])
+@pytest.mark.parametrize("model", [pytest.param(unrolled, marks=pytest.mark.slow), scanned])
 def test_the_users_checkpoints_are_planned_afresh(model):
     # One region around everything saves nothing, since its replay rebuilds all at once.
     report = check_loss(jax.checkpoint(model()), weights(), batch())
     assert any("planned afresh" in note for note in report.notes)
 
 
+@pytest.mark.slow
 def test_a_closure_over_tracers_and_a_vmap_around_it():
     budget = share_of(plain(), 0.6)
 
@@ -115,6 +117,7 @@ def test_a_closure_over_tracers_and_a_vmap_around_it():
     assert_same(actual(*args), expected(*args))
 
 
+@pytest.mark.slow
 def test_a_derivative_of_a_planned_step_keeps_custom_rules():
     straight_through = jax.custom_jvp(lambda h: jnp.round(h))
     straight_through.defjvp(lambda primals, tangents: (straight_through(primals[0]), tangents[0]))

@@ -30,6 +30,7 @@ def test_the_choice_fits_and_predicts_the_compiled_size(model):
     assert found.report().peak_bytes == found.peak_bytes and found.report().recomputed_bytes > 0
 
 
+@pytest.mark.slow
 def test_no_fixed_choice_that_fits_is_faster():
     options = {"budget": "2MiB", "device": "a100"}
     found = estimate(**options)

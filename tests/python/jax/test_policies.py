@@ -109,7 +109,7 @@ def test_arguments_that_are_not_arrays_stay_static():
         block(x, jnp.sin, train=True)
 
 
-@pytest.mark.parametrize("model", [unrolled, scanned])
+@pytest.mark.parametrize("model", [pytest.param(unrolled, marks=pytest.mark.slow), scanned])
 @pytest.mark.parametrize(
     "policy",
     [
@@ -173,7 +173,7 @@ def placements(report, name):
     return {tensor.placement for tensor in report.tensors if tensor.name == name}
 
 
-@pytest.mark.parametrize("model", [unrolled, scanned])
+@pytest.mark.parametrize("model", [pytest.param(unrolled, marks=pytest.mark.slow), scanned])
 def test_a_policy_binds_beside_a_budget(model):
     report = check_loss(model(named_layer), weights(), batch(), share=2, policy={"mlpwi": "remat", "mlpwo": "device"})
     assert (placements(report, "mlpwi"), placements(report, "mlpwo")) == ({"remat"}, {"device"})
@@ -181,6 +181,7 @@ def test_a_policy_binds_beside_a_budget(model):
         check_loss(model(named_layer), weights(), batch(), share=0.4, policy={"mlpwi": "device"})
 
 
+@pytest.mark.slow
 def test_a_preset_recomputes_each_block_from_its_input():
     args = weights(), batch()
     budgeted = lowtide.jax.value_and_grad(unrolled(), policy="full")
@@ -191,7 +192,7 @@ def test_a_preset_recomputes_each_block_from_its_input():
 
 
 @on_a_cpu
-@pytest.mark.parametrize("model", [unrolled, scanned])
+@pytest.mark.parametrize("model", [pytest.param(unrolled, marks=pytest.mark.slow), scanned])
 def test_a_budgeted_step_offloads_what_the_policy_says_when_lowered_for_cuda(model):
     budgeted = lowtide.jax.value_and_grad(model(named_layer), budget="1GiB", policy={"mlpwi": "offload"})
     assert any(shape.endswith("256x64") for shape in offloaded_shapes(for_cuda(budgeted)))

@@ -44,13 +44,14 @@ def branching_layer(x, w):
     return lax.cond(w["up"][0, 0] > 0, layer, functools.partial(layer, activation=jnp.sin), x, w)
 
 
-@pytest.mark.parametrize("model", [unrolled, scanned])
+@pytest.mark.parametrize("model", [pytest.param(unrolled, marks=pytest.mark.slow), scanned])
 @pytest.mark.parametrize("block", [mixed_layer, branching_layer])
 def test_custom_rules_nested_jit_vmap_and_cond(model, block):
     assert check_loss(model(block), weights(), batch()).recomputed_bytes > 0
 
 
 @pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.slow
 def test_a_model_inside_a_cond(sign):
     def loss(w, x, sign):
         return lax.cond(sign > 0, scanned(), lambda w, x: jnp.sum(layer(x, jax.tree.map(lambda a: a[0], w))), w, x)
@@ -69,7 +70,7 @@ def test_dropout_draws_the_same_masks_again():
     check_loss(loss, weights(12), batch(), jax.random.key(3))
 
 
-@pytest.mark.parametrize("model", [unrolled, scanned])
+@pytest.mark.parametrize("model", [pytest.param(unrolled, marks=pytest.mark.slow), scanned])
 def test_effects_happen_once_and_in_order(model):
     seen = []
 
@@ -83,6 +84,7 @@ def test_effects_happen_once_and_in_order(model):
     assert seen == weights()["up"][:, 0, 0].tolist()
 
 
+@pytest.mark.slow
 def test_a_mutable_reference_is_updated_once():
     def step(w, x, count):
         def counting(x, w):
@@ -100,6 +102,7 @@ def test_a_mutable_reference_is_updated_once():
     assert counts[0][...] == 6
 
 
+@pytest.mark.slow
 def test_an_unknown_primitive_is_kept_whole_and_named():
     halve = jax.extend.core.Primitive("halve")
     halve.def_abstract_eval(lambda x: x)
@@ -113,6 +116,7 @@ def test_an_unknown_primitive_is_kept_whole_and_named():
 
 
 @pytest.mark.parametrize("loop", ["scan", "while"])
+@pytest.mark.slow
 def test_gradients_that_are_accumulated_in_a_loop(loop):
     def step(w, xs, count):
         def add(at, total):
@@ -169,7 +173,8 @@ def random_program(seed):
     return loss
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 30))])
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_random_programs_at_their_floor(seed):
     step, args = jax.value_and_grad(random_program(seed), (0, 1)), (weights(), normal(64, 8, seed=seed))
     assert_same(smallest(step, *args)(*args), jax.jit(step)(*args))

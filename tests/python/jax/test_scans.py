@@ -30,7 +30,7 @@ def test_ten_thousand_steps_fit_in_a_twentieth():
     assert any("10,000 steps" in note for note in report.notes)
 
 
-@pytest.mark.parametrize(("length", "reverse"), [(1009, False), (997, True)])
+@pytest.mark.parametrize(("length", "reverse"), [(1009, False), pytest.param(997, True, marks=pytest.mark.slow)])
 def test_a_prime_length_gets_as_many_levels_as_it_needs(length, reverse):
     step, args = jax.value_and_grad(recurrent(reverse), (0, 1)), (normal(16, 16, scale=0.2), normal(length))
     budgeted = smallest(step, *args)
@@ -47,6 +47,7 @@ def test_a_replay_repeats_no_effect():
     assert seen == 2 * xs.tolist()  # The budgeted step, and the plain one.
 
 
+@pytest.mark.slow
 def test_a_replay_reads_what_a_callback_gave():
     def loss(w, xs):
         def cell(state, x):
@@ -58,6 +59,7 @@ def test_a_replay_reads_what_a_callback_gave():
     assert levels(check_loss(loss, normal(16, 16, scale=0.3), normal(61), share=0.3)) >= 1
 
 
+@pytest.mark.slow
 def test_a_scan_within_a_scan():
     def block(x, w):
         return lax.scan(lambda x, _: (layer(x, w) / 2, None), x, None, length=8)[0]
@@ -65,6 +67,7 @@ def test_a_scan_within_a_scan():
     check_loss(scanned(block), weights(4), batch(64), share=0.3)
 
 
+@pytest.mark.slow
 def test_checkpointed_scans_in_a_python_loop():
     def loss(w, x):
         for _ in range(3):
@@ -74,6 +77,7 @@ def test_checkpointed_scans_in_a_python_loop():
     check_loss(loss, weights(), batch(), share=0.5)
 
 
+@pytest.mark.slow
 def test_stacked_outputs_that_later_layers_read():
     def loss(w, x):
         def block(x, w):

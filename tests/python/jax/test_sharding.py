@@ -58,23 +58,25 @@ class TestSharded:
     @pytest.mark.parametrize(
         ("layout", "model"),
         [
-            ("tensor", unrolled),
-            ("fully", scanned),
+            pytest.param("tensor", unrolled, marks=pytest.mark.slow),
+            pytest.param("fully", scanned, marks=pytest.mark.slow),
             pytest.param("data", unrolled, marks=pytest.mark.slow),
             pytest.param("data", scanned, marks=pytest.mark.slow),
-            pytest.param("tensor", scanned, marks=pytest.mark.slow),
+            ("tensor", scanned),
             pytest.param("fully", unrolled, marks=pytest.mark.slow),
         ],
     )
     def test_automatic_sharding(self, layout, model):
         check(jax.value_and_grad(model()), placed(layout)[1])
 
+    @pytest.mark.slow
     def test_explicit_sharding(self):
         mesh, args = placed("data", AxisType.Explicit)
         with jax.set_mesh(mesh):
             check(jax.value_and_grad(scanned()), args)
 
-    @pytest.mark.parametrize("model", [unrolled, pytest.param(scanned, marks=pytest.mark.slow)])
+    @pytest.mark.parametrize("model", [unrolled, scanned])
+    @pytest.mark.slow
     def test_a_shard_map_inside_the_loss(self, model):
         mesh, args = placed("tensor")
 
@@ -85,6 +87,7 @@ class TestSharded:
             jax.value_and_grad(jax.shard_map(model(block), mesh=mesh, in_specs=LAYOUTS["tensor"], out_specs=P())), args
         )
 
+    @pytest.mark.slow
     def test_a_gradient_inside_a_shard_map(self):
         mesh, args = placed("data")
 
