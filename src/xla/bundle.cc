@@ -24,8 +24,8 @@ constexpr const char* program_name = "model.jax";
 constexpr const char* options_folder = "compile_options";
 constexpr const char* options_map_name = "compile_options_map.pb";
 constexpr const char* weights_folder = "weights";
-constexpr std::array own_entries = {manifest_name,  program_name,     "model.stablehlo",
-                                    options_folder, options_map_name, weights_folder};
+constexpr std::array own_entries = {manifest_name,    program_name,   "model.stablehlo", options_folder,
+                                    options_map_name, weights_folder, "programs"};
 constexpr std::int64_t largest_parsed_bytes = std::int64_t{64} << 20;
 constexpr int deepest_manifest = 256;
 

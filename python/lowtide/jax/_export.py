@@ -13,7 +13,7 @@ import jax
 import jaxlib
 
 from lowtide import _core
-from lowtide.jax import _export_flags, _export_weights
+from lowtide.jax import _export_budget, _export_flags, _export_weights
 from lowtide.jax import _export_tree as trees
 
 AnyMesh = jax.sharding.Mesh | jax.sharding.AbstractMesh
@@ -44,6 +44,7 @@ def export(
 
     Raises:
       ValueError: For a bad platform, flag or path, before anything is written.
+      BudgetError: If a budgeted step does not fit its budget with these flags.
     """
     _export_weights.require("orbax.checkpoint")
     if jax.process_count() > 1:
@@ -58,32 +59,53 @@ def export(
     ]
 
     def flags_to_store(own: list[str]) -> Any:
-        names = [platforms] if isinstance(platforms, str) else [str(platform) for platform in platforms]
+        asked = [platforms] if isinstance(platforms, str) else [str(platform) for platform in platforms]
         environment, catalog = _export_flags.environment(), _export_flags.catalog()
-        return _core.xla.flags_to_store(names, given, own, environment, bool(persist_xla_flags), catalog)
+        return _core.xla.flags_to_store(asked, given, own, environment, bool(persist_xla_flags), catalog)
 
-    flags_to_store([])  # A bad flag is refused before the slow part.
+    names = flags_to_store([]).platforms  # A bad flag is refused before the slow part.
     structure, weights = trees.describe(params), jax.tree.leaves(params)
     _export_weights.check(structure, weights)
     arguments = jax.tree.map(_free_of_device, (params, *inputs))
     mesh = mesh if mesh is not None else _mesh_of(arguments)
     with _using(mesh):
-        jitted = _jitted(fn, mesh if _mesh_of(arguments) is None else None)
+        plans = {name: _export_budget.planned(fn, arguments, name) for name in names}
+        replicate_over = mesh if _mesh_of(arguments) is None else None
+        first, _, budget_bytes = plans[names[0]]
+        jitted = _jitted(first, replicate_over)
         traced = jitted.trace(*arguments)
-        stored = flags_to_store(_own_flags(traced))
-        exported = jax.export.export(jitted, platforms=stored.platforms)(*arguments)
+        stored = flags_to_store([*(flag for plan in plans.values() for flag in plan[1]), *_own_flags(traced)])
+        exported = jax.export.export(jitted, platforms=names)(*arguments)
+        # XLA fuses a program for several platforms in another way, which can undo a plan.
+        singles = {
+            name: jax.export.export(_jitted(plan[0], replicate_over), platforms=[name])(*arguments)
+            for name, plan in plans.items()
+            if budget_bytes is not None and len(names) > 1
+        }
     mesh = _checked_mesh(mesh, exported)
     description = _describe(exported, traced, mesh)
     description["written_by"] = {"jax": jax.__version__, "jaxlib": jaxlib.__version__}
-    program = _serialize(exported)
+    if budget_bytes is not None:
+        description["budget"] = _export_budget.verify(
+            singles.get(jax.export.default_export_platform(), exported),
+            budget_bytes,
+            stored.flags,
+            description["donate_argnums"],
+            mesh,
+        )
+    files: dict[str, bytes | bytearray] = {
+        "model.jax": _serialize(exported),
+        "model.stablehlo": exported.mlir_module_serialized,
+    }
+    files |= {f"programs/{name}.jax": _serialize(single) for name, single in singles.items()}
     _export_flags.warn(stored)
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".lowtide-export-", dir=folder.parent) as scratch:
         draft = pathlib.Path(scratch, "bundle")
-        draft.mkdir()
-        (draft / "model.jax").write_bytes(program)
-        (draft / "model.stablehlo").write_bytes(exported.mlir_module_serialized)
+        for name, content in files.items():
+            (draft / name).parent.mkdir(exist_ok=True)
+            (draft / name).write_bytes(content)
         _export_weights.save(draft / "weights", structure, weights)
         use_shardy = bool(jax.config.values.get("jax_use_shardy_partitioner", True))
         _core.xla.publish_bundle(draft, folder, json.dumps(description), stored, _device_ids(mesh), use_shardy)

@@ -70,7 +70,8 @@ def load(
     )
     _export_flags.warn(effective)
 
-    exported = _read_program(folder / "model.jax", manifest)
+    own_program = f"programs/{platform}.jax"
+    exported = _read_program(folder / (own_program if own_program in manifest["files"] else "model.jax"), manifest)
     mesh = _checked_mesh(folder, manifest, mesh)
     structure = manifest["structure"]["arguments"]["children"][0]
     specs = _specs(exported, mesh)[: len(trees.paths(structure))]

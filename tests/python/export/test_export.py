@@ -1,5 +1,7 @@
 import collections
 import dataclasses
+import functools
+import json
 import os
 import subprocess
 import sys
@@ -140,6 +142,31 @@ def test_the_options_of_jax_jit_are_kept(tmp_path):
     np.testing.assert_array_equal(loaded(X), 0.75 * X)
     np.testing.assert_array_equal(loaded.apply(loaded.params, X), 0.75 * X)
     assert loaded.params.is_deleted()
+
+
+def test_a_budgeted_step_keeps_its_budget(tmp_path):
+    def update(layers, x):
+        def loss(layers):
+            return functools.reduce(lambda x, w: x + jax.nn.gelu(x @ w) @ w.T, layers, x).sum()
+
+        return jax.tree.map(jnp.subtract, layers, jax.grad(loss)(layers))
+
+    def size(function, *arguments):
+        m = function.lower(*arguments).compile().memory_analysis()
+        return m.argument_size_in_bytes + m.output_size_in_bytes + m.temp_size_in_bytes - m.alias_size_in_bytes
+
+    layers, x = [jnp.full((16, 128), 0.01)] * 6, jnp.ones((512, 16))
+    budget = size(jax.jit(update), layers, x) * 6 // 10
+    step = lowtide.jax.jit(update, budget=budget, donate_argnums=0)
+    lowtide.jax.export(step, layers, x, path=tmp_path, platforms=["cuda", "cpu"])
+    loaded = lowtide.jax.load(tmp_path)
+    peak = size(loaded.apply, loaded.params, x)
+    assert peak <= budget
+    stated = json.loads((tmp_path / "manifest.json").read_text())["budget"]
+    assert stated == {"bytes": budget, "verified_peaks": {"cpu": peak}}
+    np.testing.assert_allclose(loaded(x), jax.jit(update)(layers, x), rtol=1e-5)
+    with pytest.raises(ValueError, match="concrete shapes"):
+        lowtide.jax.export(step, layers, jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 16"), "f"), path=tmp_path)
 
 
 @jax.tree_util.register_dataclass
