@@ -12,6 +12,7 @@
 #include "policy/support.h"
 #include "report/summary.h"
 #include "report/timeline.h"
+#include "step/loss_slices.h"
 
 namespace lowtide {
 namespace {
@@ -39,6 +40,7 @@ class Estimator {
     forecast_plain();
     forecast_presets();
     forecast_planner();
+    advise_on_logits();
     note_limits();
     return std::move(result_);
   }
@@ -168,6 +170,19 @@ class Estimator {
     return largest;
   }
 
+  // No plan of whole ops can shrink the logits, which are as large as the loss's log-softmax.
+  void advise_on_logits() {
+    if (result_.planner.fits.value_or(false)) return;
+    std::int64_t logits = 0;
+    for (const Op& op : step_.graph.ops) {
+      if (op.name != "aten::_log_softmax") continue;
+      for (const ValueId output : op.outputs) logits = std::max(logits, step_.graph.values[output].bytes);
+    }
+    std::int64_t activations = result_.planner.peak_bytes;
+    for (const Value& value : step_.graph.values) activations -= value.pinned ? value.bytes : 0;
+    result_.advice = step::split_loss_advice(logits, activations);
+  }
+
   void note_limits() {
     std::vector<std::string>& unknown = result_.unknown;
     if (request_.blocks.empty())
@@ -222,6 +237,7 @@ std::string Estimate::to_string() const {
   text += format_table(rows, "lrrrrr") + "\nThe plain peak consists of\n" + format_table(part_rows(parts), "rrl") +
           "\nUnknown\n";
   for (const std::string& sentence : unknown) text += format_table({{sentence}}, "l");
+  if (!advice.empty()) text += "\nAdvice\n" + format_table({{advice}}, "l");
   text.pop_back();
   return text;
 }

@@ -32,6 +32,7 @@ struct Estimate {
   Forecast planner;                  // For the budget or, without one, for the peak of the preset `full`.
   std::vector<MemoryPart> parts;     // Of the plain peak.
   std::vector<std::string> unknown;  // Whole sentences.
+  std::string advice;                // What would lower the peak where no plan can. Often empty.
   Report report;                     // Of the planner's plan.
 
   [[nodiscard]] std::string to_string() const;

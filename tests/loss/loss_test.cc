@@ -13,7 +13,8 @@ TEST(LinearCrossEntropy, EqualsThePlainLoss) {
   const at::Tensor labels = at::arange(20, at::kLong).remainder(7);
   const at::Tensor hidden = wave(20), weight = wave(7), plain_hidden = wave(20), plain_weight = wave(7);
   const at::Tensor loss = linear_cross_entropy(hidden, weight, labels, {.ignore_index = 2, .slice_tokens = 6});
-  const at::Tensor plain = at::cross_entropy_loss(plain_hidden.mm(plain_weight.t()), labels, {}, at::Reduction::Mean, 2);
+  const at::Tensor plain =
+      at::cross_entropy_loss(plain_hidden.mm(plain_weight.t()), labels, {}, at::Reduction::Mean, 2);
   loss.backward();
   plain.backward();
   EXPECT_TRUE(loss.allclose(plain));

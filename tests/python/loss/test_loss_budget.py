@@ -45,3 +45,15 @@ def test_the_slice_follows_the_budget(expected, growth_mib):
 def test_the_error_names_the_option_when_logits_break_the_budget(expected, growth_mib):
     with pytest.raises(lowtide.BudgetError, match=r"logits take 128 MiB.*split_loss=True"):
         run(growth_mib)
+
+
+@pytest.mark.parametrize(("classes", "is_named"), [(V, True), (4, False)])
+def test_estimate_names_the_option_when_logits_break_the_budget(classes, is_named):
+    estimate = lowtide.torch.estimate(
+        lambda: torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, classes)),
+        lambda size: (torch.ones(size, 64), torch.zeros(size, dtype=torch.long)),
+        lambda model, batch: functional.cross_entropy(model(batch[0]), batch[1]),
+        size=TOKENS,
+        budget="1MiB",
+    )
+    assert ("split_loss=True" in str(estimate)) == is_named
