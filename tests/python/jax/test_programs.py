@@ -45,7 +45,7 @@ def branching_layer(x, w):
 
 
 @pytest.mark.parametrize("model", [pytest.param(unrolled, marks=pytest.mark.slow), scanned])
-@pytest.mark.parametrize("block", [mixed_layer, branching_layer])
+@pytest.mark.parametrize("block", [mixed_layer, pytest.param(branching_layer, marks=pytest.mark.slow)])
 def test_custom_rules_nested_jit_vmap_and_cond(model, block):
     assert check_loss(model(block), weights(), batch()).recomputed_bytes > 0
 
@@ -59,6 +59,7 @@ def test_a_model_inside_a_cond(sign):
     check_loss(loss, weights(), batch(), sign)
 
 
+@pytest.mark.slow
 def test_dropout_draws_the_same_masks_again():
     def loss(w, x, key):
         def block(carry, w):
