@@ -43,7 +43,7 @@ def heavy(esm, make_model, tmp_path_factory):
     return options, weights(folder / "out"), peak
 
 
-@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("offload", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_budget_holds_and_changes_no_bit(esm, heavy, tmp_path, offload):
     options, plain_weights, plain_peak = heavy
     budget = plain_peak - 100 * MIB
@@ -54,6 +54,7 @@ def test_a_budget_holds_and_changes_no_bit(esm, heavy, tmp_path, offload):
     assert report["recomputed_bytes"] + report["offloaded_bytes"] > 0
 
 
+@pytest.mark.slow
 def test_a_policy_alone_saves_memory(esm, heavy, tmp_path):
     options, plain_weights, plain_peak = heavy
     peak = peak_bytes(esm.command("finetune", **options, out=tmp_path, budget="none", policy="full"))
@@ -77,6 +78,7 @@ def test_an_impossible_budget_names_the_floor(esm, run):
     assert not run["out"].exists()
 
 
+@pytest.mark.slow
 def test_prediction_takes_smaller_batches_under_a_budget(esm, make_model, tmp_path):
     make_model(num_hidden_layers=2, intermediate_size=8192).save_pretrained(tmp_path / "in")
     options = {"model": tmp_path / "in", "data": write_fasta(tmp_path / "in.fa", [100] * 40)}
@@ -84,6 +86,7 @@ def test_prediction_takes_smaller_batches_under_a_budget(esm, make_model, tmp_pa
     assert peak_bytes(esm.command("predict", **options, budget=budget)) <= budget
 
 
+@pytest.mark.slow
 def test_more_records_cost_no_more_than_their_file(esm, run, tmp_path):
     peaks, sizes = [], []
     for records in (2_000, 20_000):

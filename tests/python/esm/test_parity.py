@@ -102,7 +102,7 @@ def test_masked_lm(esm, make_model, sequences, fasta, tmp_path, variant):
     check_masked_lm(esm, tmp_path / "in", sequences, fasta, tmp_path)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.slow)])
 def test_sharded_half_precision_and_one_sequence_per_part(esm, make_model, sequences, fasta, tmp_path, dtype):
     make_model().to(dtype).save_pretrained(tmp_path / "in", max_shard_size="5KB")
     check_masked_lm(esm, tmp_path / "in", sequences, fasta, tmp_path, part_tokens=1, shard_size="10KB")
@@ -136,6 +136,7 @@ def test_regression(esm, make_model, sequences, fasta, tmp_path):
     assert_close(numbers(esm.table(**options)), model(**batch).logits)
 
 
+@pytest.mark.slow
 def test_multi_label_predictions(esm, make_model, sequences, fasta, tmp_path):
     model = make_model(EsmForSequenceClassification, num_labels=3, problem_type="multi_label_classification")
     model.save_pretrained(tmp_path)
@@ -189,6 +190,7 @@ def test_windows_are_averaged_by_length(esm, model_dir, sequences, tmp_path):
     assert_close(numbers(table)[0], (15 * first + 16 * second) / 31)
 
 
+@pytest.mark.slow
 def test_missing_rotary_frequencies_are_computed(esm, model_dir, fasta, tmp_path):
     weights = load_file(model_dir / "model.safetensors")
     save_file(
