@@ -19,11 +19,15 @@ demo: install
 	@$(BIN)/python examples/demo/demo.py $${MODEL:+--model "$$MODEL"} $${DATA:+--data "$$DATA"}
 
 test: install .venv/test.stamp cpp-tests
-	$(BIN)/ctest --test-dir build/test --output-on-failure -j 2
+	@$(BIN)/lowtide-esm --version
+	$(BIN)/ctest --test-dir build/cpp/test --output-on-failure -j 2
 	$(PYTEST) -m "not slow"
 
 test-slow: install .venv/test.stamp
-	$(PYTEST) -m slow
+	$(BIN)/cmake -S . -B build/cpp/libtorch -DLOWTIDE_TESTS=ON -DLOWTIDE_RUNTIME=ON --log-level=WARNING
+	$(BIN)/cmake --build build/cpp/libtorch --target loss_test esm_engine_test
+	$(BIN)/ctest --test-dir build/cpp/libtorch --output-on-failure -R '^(loss|esm_engine)'
+	LOWTIDE_GPT2=openai-community/gpt2 $(PYTEST) -m slow
 
 soak: install .venv/test.stamp
 	PYTHONPATH=tests $(BIN)/python tests/soak/soak.py
@@ -50,8 +54,8 @@ install: .venv/lowtide.stamp
 	@$(BIN)/python -m lowtide.torch build >/dev/null
 
 cpp-tests: .venv/test.stamp
-	$(BIN)/cmake -S . -B build/test -DLOWTIDE_TESTS=ON --log-level=WARNING
-	$(BIN)/cmake --build build/test
+	$(BIN)/cmake -S . -B build/cpp/test -DLOWTIDE_TESTS=ON --log-level=WARNING
+	$(BIN)/cmake --build build/cpp/test
 
 .venv/demo.stamp: requirements-demo.txt
 	scripts/system-packages.sh python3-venv python3-dev nlohmann-json3-dev libcli11-dev libprotozero-dev zlib1g-dev

@@ -1,5 +1,13 @@
-find_package(GTest REQUIRED)
-find_package(rapidcheck REQUIRED)
+set(INSTALL_GTEST OFF)
+FetchContent_Declare(
+  GTest
+  URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz
+  SYSTEM FIND_PACKAGE_ARGS)
+FetchContent_Declare(
+  rapidcheck
+  URL https://github.com/emil-e/rapidcheck/archive/refs/heads/master.tar.gz
+  SYSTEM FIND_PACKAGE_ARGS)
+FetchContent_MakeAvailable(GTest rapidcheck)
 
 # One program per folder that holds *_test.cc files. A folder with other needs has its own CMakeLists.txt.
 file(GLOB folders LIST_DIRECTORIES true RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" CONFIGURE_DEPENDS *)

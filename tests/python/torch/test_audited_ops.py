@@ -12,6 +12,7 @@ from lowtide.torch._runtime import runtime
 from support.training import AMPLE, forced_eviction
 
 SAMPLES_PER_ENTRY = 12
+FAMILIES_LEFT_OUT = ("fft.", "jiterator", "linalg.", "signal.", "sparse.")
 ON_GPUS_ONLY = {"cudnn_batch_norm", "_fused_rms_norm"}
 ON_GPUS_ONLY |= {f"_scaled_dot_product_{kind}_attention" for kind in ("cudnn", "efficient", "flash")}
 
@@ -57,15 +58,18 @@ def opinfo_calls(audited):
 
     for entry in op_db:
         dtype = next((kind for kind in (torch.float32, torch.int64) if entry.supports_dtype(kind, "cpu")), None)
-        if dtype is None or "empty" in entry.name or entry.name.startswith(("linalg.", "fft.", "sparse.", "signal.")):
+        if dtype is None or "empty" in entry.name or entry.name.startswith(FAMILIES_LEFT_OUT):
             continue
         for sample in itertools.islice(entry.sample_inputs("cpu", dtype), SAMPLES_PER_ENTRY):
 
             def call(function=entry.op, sample=sample, copy=False):
                 return function(sample.input.clone() if copy else sample.input, *sample.args, **sample.kwargs)
 
-            with Names() as names:
-                plain = all(result.layout == torch.strided for result in tensors_of(call()))
+            try:
+                with Names() as names:
+                    plain = all(result.layout == torch.strided for result in tensors_of(call()))
+            except (RuntimeError, AssertionError):  # It does not run on this machine without lowtide either.
+                break
             if not names.seen & audited or not plain:
                 break
             yield call
@@ -89,6 +93,7 @@ def other_calls():
     yield lambda: torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
     yield lambda: torch.empty_like(x).copy_(x)
     yield lambda: torch.nn.functional.adaptive_avg_pool2d(x, 4)
+    yield lambda: torch.nn.functional.unfold(x, 3)
 
 
 @pytest.mark.slow

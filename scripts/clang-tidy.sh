@@ -1,0 +1,21 @@
+#!/bin/bash
+# Runs clang-tidy on the given files, or on every C++ source. All get the same flags, as the bindings, the fuzz targets
+# and the LibTorch code belong to different builds.
+set -euo pipefail
+read -r torch nanobind python < <(.venv/bin/python -c "
+import importlib.util, nanobind, sysconfig
+torch = importlib.util.find_spec('torch').submodule_search_locations[0]
+print(f'{torch}/include', nanobind.include_dir(), sysconfig.get_path('include'))")
+flags=(-std=c++20 -I. -Iinclude -Isrc -Itests -Iapps -Iapps/esm -isystem "$torch" -isystem "$torch/torch/csrc/api/include"
+  -isystem "$nanobind" -isystem "$python" -DNDEBUG '-DLOWTIDE_VERSION="0"' '-DLOWTIDE_TESTS_DIR="tests"')
+
+# The runtime is checked as the one unit that it is compiled as.
+mkdir -p build
+printf '#include "%s"\n' src/runtime/*.cc >build/runtime.cc
+sources() {
+  echo build/runtime.cc
+  find apps benchmarks examples python src tests -name '*.cc' -not -path 'src/runtime/*'
+}
+
+if [ $# -gt 0 ]; then printf '%s\n' "$@"; else sources; fi |
+  xargs -P "$(nproc)" -I{} clang-tidy --quiet {} -- "${flags[@]}" 2>&1 | { grep -v 'warnings\? generated' || true; }
