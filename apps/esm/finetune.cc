@@ -42,7 +42,7 @@ class Run {
   }
 
   int run() {
-    if (state_.updates >= total_) {
+    if (saved_ && state_.updates >= total_) {
       notice(options_.out.string() + " has had " + counted(state_.updates, "update") +
              " already. To train on, raise --steps or --epochs.");
       return 0;

@@ -25,7 +25,7 @@ CLI::Option* add_number(CLI::App& app, const std::string& names, Number& number,
                                           "number from " + show(least) + " to " + show(most) + ".");
   };
   CLI::Option* option = app.add_option_function<std::string>(names, read, help);
-  return option->type_name(std::is_integral_v<Number> ? "N" : "X")->default_str(number != 0 ? show(number) : "");
+  return option->type_name(std::is_integral_v<Number> ? "N" : "X")->default_str(number > 0 ? show(number) : "");
 }
 
 // Reports what `read` throws as an error in this option.
@@ -113,7 +113,7 @@ void add_label_options(CLI::App& app, LabelOptions& labels) {
 void add_training_options(CLI::App& app, TrainingOptions& training) {
   app.option_defaults()->group("Training");
   add_number(app, "--epochs", training.epochs, 1, 100'000, "Passes over the data")
-      ->excludes(add_number(app, "--steps", training.steps, 1, kLargestCount, "Updates in all, instead of --epochs"));
+      ->excludes(add_number(app, "--steps", training.steps, 0, kLargestCount, "Updates in all, instead of --epochs"));
   add_number(app, "--seed", training.seed, 0, UINT64_MAX, "Decides the order, the masks and a new head")
       ->default_str("0");
   add_number(app, "--learning-rate,--lr", training.learning_rate, 0, 100, "AdamW's learning rate");
@@ -187,8 +187,10 @@ void check_finetune(Options& options) {
   };
   require(training.task == Task::mlm || data.labels.given(),
           "--task " + training.task_name + " needs labels: give --label-field, --label-key or --labels.");
-  require(training.task != Task::mlm || !(data.labels.given() || data.labels.skip_unlabelled),
-          "--task mlm reads no labels. Leave out the label options, or choose classification or regression.");
+  if (training.task == Task::mlm && data.labels.given()) {
+    notice("--task mlm reads no labels, so the label options are ignored.");
+    options.data.labels = {};
+  }
   require(training.validate_every == 0 || !data.validation_path.empty() || data.validation_fraction > 0 ||
               !data.split_key.empty(),
           "--validate-every needs --validation-data, --validation-fraction or --split-key.");

@@ -16,7 +16,7 @@ enum class Command : std::uint8_t { finetune, predict, embed };
 struct TrainingOptions {
   std::string task_name;
   Task task = Task::mlm;
-  std::int64_t steps = 0;  // Replaces `epochs` if positive.
+  std::int64_t steps = -1;  // Replaces `epochs` unless negative.
   std::int64_t epochs = 3;
   std::uint64_t seed = 0;
   double learning_rate = 1e-4;

@@ -48,7 +48,7 @@ void choose_head(Task task, ModelFolder& model, Dataset& data) {
 }
 
 std::int64_t count_updates(const TrainingOptions& options, const Dataset& data) {
-  if (options.steps > 0) return options.steps;
+  if (options.steps >= 0) return options.steps;
   Batches batches(data.examples, options.batches, options.seed);
   std::int64_t updates = 0;
   while (batches.next().epoch < options.epochs) ++updates;

@@ -114,3 +114,9 @@ def test_divergence_is_an_error_and_saves_nothing(esm, run, tmp_path):
     run |= {"data": tmp_path / "huge.fa", "task": "regression", "label_field": 2}
     assert "diverged" in esm("finetune", **run, status=1).stderr
     assert not run["out"].exists()
+
+
+def test_no_steps_only_validates_and_copies(esm, run):
+    log = esm("finetune", **run, steps=0, validation_data=run["data"], label_field=3).stderr
+    assert "validation after update 0" in log and "reads no labels" in log
+    assert esm.table(model=run["out"], data=run["data"]) == esm.table(model=run["model"], data=run["data"])
