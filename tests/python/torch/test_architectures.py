@@ -59,7 +59,9 @@ def recomputed_share(make, steps):
     return report.recomputed_bytes / (report.recomputed_bytes + report.kept_bytes)
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in KINDS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in KINDS]
+)
 def test_architecture(name):
     share = recomputed_share(lambda: tiny(name), 2)
     print(f"{name}: {share:.0%} of the saved bytes were recomputed")
