@@ -88,9 +88,6 @@ void bind_estimate(nb::module_& module) {
   module.def("step_overhead_bytes", [](const DeviceProfile& device, std::int64_t counted_bytes) {
     return overhead_bytes(device, platform::resident_bytes() - counted_bytes);
   });
-  module.def("step_available_bytes", [](const DeviceProfile& device) {
-    return device.memory_bytes.value_or(platform::resident_bytes() + platform::free_memory_share());
-  });
   // `rehearse` may add to `guesses`.
   module.def("estimate_step", [](const DeviceProfile& device, std::int64_t size,
                                  std::optional<std::int64_t> budget_bytes, const std::vector<std::string>& blocks,

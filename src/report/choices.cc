@@ -14,8 +14,8 @@ namespace {
 
 constexpr int frontier_points = 8;
 constexpr double frontier_effort = 0.05;
-constexpr double many_ops = 5000;    // Beyond this, the effort falls, so that the time does not grow.
-constexpr double noticeable = 0.05;  // Of a step's time or of its peak.
+constexpr std::size_t most_ops_searched = 5000;  // Beyond this, even short searches take many seconds.
+constexpr double noticeable = 0.05;              // Of a step's time or of its peak.
 
 // A graph does not list its blocks. They are taken to be the modules' paths up to the first number that is not a
 // stage's.
@@ -64,6 +64,27 @@ std::vector<Choice> play_presets(const Graph& graph, std::int64_t outside_bytes)
   return presets;
 }
 
+std::vector<Choice> search_budgets(Graph graph, Order order, std::int64_t outside_bytes) {
+  for (Value& value : graph.values) value.placement.reset();  // Other choices are not bound by this run's policy.
+  std::vector<Choice> choices;
+  for (const FrontierPoint& point : frontier(graph, {.order = order, .effort = frontier_effort}, frontier_points)) {
+    choices.push_back({"planner", point.result.peak_bytes + outside_bytes, point.result.seconds});
+  }
+  return choices;
+}
+
+std::vector<Choice> recompute_blocks(const Graph& graph, std::int64_t outside_bytes) {
+  const std::vector<std::string> blocks = blocks_of(graph);
+  std::vector<Choice> choices;
+  if (blocks.empty() || !find_backward(graph)) return choices;
+  for (int point = 0; point <= frontier_points; ++point) {
+    const std::vector<std::string> some(blocks.begin(), blocks.begin() + std::ssize(blocks) * point / frontier_points);
+    const Plan plan = follow_placements(graph, place_values(graph, policies::nothing_saveable(), some));
+    choices.push_back(play("blocks", graph, plan, outside_bytes));
+  }
+  return choices;
+}
+
 std::string against(const Choice& other, const Choice& current) {
   const double change = other.seconds - current.seconds;
   if (std::abs(change) < 0.005 * current.seconds || current.seconds == 0) return "in about the same time";
@@ -79,7 +100,10 @@ void advise_on_budget(const Choices& choices, std::vector<std::string>& advice) 
   }
   const Choice* cheap = nullptr;
   const Choice* lowest = nullptr;
-  for (const Choice& choice : choices.planned) {
+  std::vector<Choice> others = choices.planned;
+  others.insert(others.end(), choices.presets.begin(), choices.presets.end());
+  std::ranges::stable_sort(others, std::greater{}, &Choice::peak_bytes);
+  for (const Choice& choice : others) {
     if (choice.peak_bytes > (1 - noticeable) * current.peak_bytes) continue;
     if (choice.seconds <= (1 + noticeable) * current.seconds) cheap = &choice;
     lowest = &choice;
@@ -88,10 +112,11 @@ void advise_on_budget(const Choices& choices, std::vector<std::string>& advice) 
     advice.push_back("The step also fits in " + format_bytes(cheap->peak_bytes) + ", " + against(*cheap, current) +
                      ". Lower the budget, or spend the room on a larger batch.");
   }
+  if (others.empty()) return;
   if (lowest == nullptr) {
-    advice.emplace_back("A short search found no plan with a much lower peak. To need less, shrink the batch.");
+    advice.emplace_back("None of the other plans tried has a much lower peak. To need less, shrink the batch.");
   } else if (lowest != cheap) {
-    advice.push_back("The lowest peak that a short search found is " + format_bytes(lowest->peak_bytes) + ", " +
+    advice.push_back("The lowest peak of the plans tried is " + format_bytes(lowest->peak_bytes) + ", " +
                      against(*lowest, current) + ".");
   }
 }
@@ -125,16 +150,13 @@ void advise_on_peak(const Report& report, const Timeline& timeline, std::vector<
 
 Choices find_choices(const Report& report, const Timeline& timeline) {
   const std::int64_t outside = timeline.outside_bytes;
-  Graph graph = report.graph;  // The other choices are not bound by this run's policy.
-  for (Value& value : graph.values) value.placement.reset();
   Choices choices{.current = {"this step", timeline.simulation.peak_bytes + outside, timeline.simulation.seconds},
                   .plain = play("plain", report.graph, plain_plan(report.graph), outside),
                   .presets = play_presets(report.graph, outside)};
-  const PlanOptions options{.order = keeps_order(report.plan, timeline) ? Order::fixed : Order::free,
-                            .effort = frontier_effort * std::min(1.0, many_ops / graph.ops.size())};
-  for (const FrontierPoint& point : frontier(graph, options, frontier_points)) {
-    choices.planned.push_back({"planner", point.result.peak_bytes + outside, point.result.seconds});
-  }
+  choices.searched = report.graph.ops.size() <= most_ops_searched;
+  const Order order = keeps_order(report.plan, timeline) ? Order::fixed : Order::free;
+  choices.planned =
+      choices.searched ? search_budgets(report.graph, order, outside) : recompute_blocks(report.graph, outside);
   return choices;
 }
 

@@ -21,8 +21,9 @@ struct Choice {
 struct Choices {
   Choice current;
   Choice plain;
-  std::vector<Choice> planned;  // By a short search for each of some budgets, from the most memory to the least.
+  std::vector<Choice> planned;  // From the most memory to the least.
   std::vector<Choice> presets;  // If the graph has numbered modules. Of presets that act alike, the first.
+  bool searched = false;  // Whether `planned` is from short searches. In a long step it recomputes ever more blocks.
 };
 
 [[nodiscard]] Choices find_choices(const Report& report, const Timeline& timeline);

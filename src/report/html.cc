@@ -131,7 +131,10 @@ std::string choices_section(const Choices& choices) {
     const double ratio = choices.plain.seconds > 0 ? choice.seconds / choices.plain.seconds : 1;
     rows.push_back({std::to_string(rows.size()), choice.name, format_bytes(choice.peak_bytes), format_fixed(ratio, 2)});
   }
-  std::string text = "Simulated. The line joins the plans that a short search found for other budgets.";
+  std::string text = choices.searched
+                         ? "Simulated. The line joins the plans that a short search found for other budgets."
+                         : "Simulated. This step is too long to search here: run lowtide frontier on its graph.";
+  if (!choices.searched && !choices.planned.empty()) text += " The line shows ever more blocks recomputed whole.";
   if (choices.presets.empty()) text += " Presets are marked when the graph has numbered modules and gradients.";
   const std::string chart = R"(<canvas id="frontier" role="img" aria-label="Step time against peak memory"></canvas>)";
   return section("choices", "Time against memory",

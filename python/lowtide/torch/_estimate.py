@@ -69,7 +69,8 @@ def _profile(device: str | torch.device) -> _core.DeviceProfile:
 
 
 def _budget_bytes(budget: int | str | None, profile: _core.DeviceProfile) -> int | None:
-    return None if budget is None else _core.parse_budget(str(budget), _core.step_available_bytes(profile))
+    available = profile.memory_bytes or _core.available_memory_bytes()
+    return None if budget is None else _core.parse_budget(str(budget), available)
 
 
 class _Step:
