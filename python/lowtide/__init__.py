@@ -5,13 +5,15 @@
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from lowtide._errors import BudgetError
 
 __all__ = ["BudgetError"]
 
+if not TYPE_CHECKING:  # A type checker would take every missing name for a module.
 
-def __getattr__(name: str) -> ModuleType:
-    if name in ("jax", "policies", "torch"):
-        return importlib.import_module(f"lowtide.{name}")
-    raise AttributeError(f"module 'lowtide' has no attribute {name!r}")
+    def __getattr__(name: str) -> ModuleType:
+        if name in ("jax", "policies", "torch"):
+            return importlib.import_module(f"lowtide.{name}")
+        raise AttributeError(f"module 'lowtide' has no attribute {name!r}")

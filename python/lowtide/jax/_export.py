@@ -7,7 +7,7 @@ import os
 import pathlib
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jaxlib
@@ -16,7 +16,7 @@ from lowtide import _core
 from lowtide.jax import _export_budget, _export_flags, _export_weights
 from lowtide.jax import _export_tree as trees
 
-AnyMesh = jax.sharding.Mesh | jax.sharding.AbstractMesh
+AnyMesh: TypeAlias = jax.sharding.Mesh | jax.sharding.AbstractMesh
 
 
 def export(

@@ -109,7 +109,7 @@ def _total_jvp(slice_losses: SliceLosses, primals: Any, tangents: Any) -> tuple[
     rows, head, targets = primals
 
     def add_slice(sums: Head, part: tuple[jax.Array, jax.Array]) -> tuple[Head, tuple[jax.Array, jax.Array]]:
-        differentiated = jax.value_and_grad(lambda *args: slice_losses(*args, part[1]).sum(), (0, 1))
+        differentiated = jax.value_and_grad(lambda rows, head: slice_losses(rows, head, part[1]).sum(), (0, 1))
         loss, (rows_gradient, head_gradient) = differentiated(part[0], head)
         return jax.tree.map(jnp.add, sums, head_gradient), (loss, rows_gradient)
 

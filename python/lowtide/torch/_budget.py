@@ -52,9 +52,9 @@ class Budget:
         self._account = torch.classes.lowtide.Account(text, host_bytes, self._folder, self._scope is not None)
         self._steps_open = 0
 
-        reference = weakref.ref(self)
+        before_update = weakref.WeakMethod(self._before_update)
         handles = [
-            register_optimizer_step_pre_hook(lambda *call: (alive := reference()) and alive._before_update(*call)),
+            register_optimizer_step_pre_hook(lambda *call: (method := before_update()) and method(*call)),
             register_optimizer_step_post_hook(lambda *call: runtime().end_update()),
         ]
         self._close = weakref.finalize(self, _close, self._account, handles)

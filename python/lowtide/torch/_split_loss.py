@@ -60,7 +60,7 @@ class _Deferring(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.nn.functional.linear and not kwargs and torch.is_grad_enabled():
-            hidden, weight, bias = (*args, None)[:3]
+            hidden, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
             is_plain = all(type(t) in (torch.Tensor, torch.nn.Parameter) and not t.is_nested for t in (hidden, weight))
             if is_plain and weight.shape == (self._vocabulary, *hidden.shape[-1:]) and weight.is_floating_point():
                 self.has_deferred = True
