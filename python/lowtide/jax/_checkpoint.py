@@ -64,7 +64,7 @@ class _Region:
             for op in program.walk()
             for var in op.outputs
             if var.is_array
-            and Device("cuda").nearest_placement(self._choices.place_value(op, var), var.bytes) == "offload"
+            and Device("cuda").nearest_placement(self._choices.place_value(op, var) or "remat", var.bytes) == "offload"
         ]
         idle = sorted({var.name for var in offloaded if var.name} - _read_later(program))
         notes = [self._choices.unmatched_names(program.names()), _report.no_effect(idle) if idle else ""]

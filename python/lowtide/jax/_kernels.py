@@ -108,7 +108,8 @@ def fuse(program: Program, stored: Collection[Var]) -> list[Kernel]:
     for root in program.ops:
         if root.outputs and root.outputs[0] in fused:
             continue
-        ops, inputs, pending = {root}, {}, [root]
+        ops, pending = {root}, [root]
+        inputs: dict[Any, Any] = {}
         while pending:
             for var in pending.pop().inputs:
                 if var in fused and fused[var] not in ops:

@@ -20,7 +20,8 @@ def _identity(leaf: Any) -> Hashable:
         hash(leaf)
     except TypeError:
         return id(leaf)
-    return type(leaf), leaf
+    key: Any = (type(leaf), leaf)
+    return key
 
 
 @jax.tree_util.register_static

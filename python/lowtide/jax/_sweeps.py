@@ -201,8 +201,8 @@ class _Scan:
         region = self._region
         shared = len(region.branches[0].forward_inputs) - self._carried
         constants, stacks, own = split(inputs, self._constants, shared - self._constants)
-        own_constants, carried = _internals.scan_counts(region.backward.params)
-        own_constants, carry, own_stacks = split(own, sum(at < own_constants for at in region.own), carried)
+        constant_count, carried = _internals.scan_counts(region.backward.params)
+        own_constants, carry, own_stacks = split(own, sum(at < constant_count for at in region.own), carried)
 
         def retreat(start: Any, count: Any, kept: list[Any], state: Any) -> Any:
             def backward_trip(number: Any, state: Any) -> Any:
