@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from lowtide import _core
 from lowtide.jax._primitives import CHEAP, FUSIBLE, LAYOUTS, RANDOM, REDUCTIONS, VIEWS
