@@ -84,7 +84,7 @@ class Cut {
     fixed_bytes_ = own_bytes(problem, at);
     for (const ValueId value : problem.reads[at]) present[value] = true;
     for (const ValueId value : problem.writes[at]) present[value] = true;
-    for (const auto& [value, hold] : problem.holds) {
+    for (const auto& [value, hold] : std::span(problem.holds).first(problem.given_holds)) {
       const bool covers = (hold.first == at || side_[hold.first] < 0) && (hold.last == at || side_[hold.last] > 0);
       if (covers && !present[value]) fixed_bytes_ += problem.values[value].bytes;
       if (covers) present[value] = true;

@@ -1,6 +1,7 @@
 #include "lowtide/planner.h"
 
 #include <algorithm>
+#include <cmath>
 #include <stdexcept>
 
 #include "lowtide/simulator.h"
@@ -11,7 +12,7 @@ namespace {
 
 void judge(PlanResult& result, const PlanOptions& options) {
   result.fits = result.peak_bytes <= options.budget_bytes;
-  if (result.fits && result.seconds <= result.lower_bound_seconds * (1 + 1e-9)) {
+  if (result.fits && std::abs(result.seconds - result.lower_bound_seconds) <= 1e-9 * result.seconds) {
     result.ending = Ending::optimal;
     result.lower_bound_seconds = result.seconds;
   } else if (options.stop != nullptr && *options.stop) {
@@ -22,8 +23,11 @@ void judge(PlanResult& result, const PlanOptions& options) {
 }
 
 // The figures come from the simulator, not from the search.
-void measure(const Graph& graph, PlanResult& result) {
+void measure(const Graph& graph, std::int64_t budget_bytes, PlanResult& result) {
   const Simulation simulation = simulate(graph, result.plan);
+  if (result.fits && simulation.peak_bytes > budget_bytes) {
+    throw std::logic_error("plan: the search and the simulator disagree about the peak; please report this graph");
+  }
   result.peak_bytes = simulation.peak_bytes;
   result.seconds = simulation.seconds;
   result.alive_at_peak = alive_at(graph, simulation, simulation.peak_step);
@@ -55,7 +59,7 @@ PlanResult plan(const Graph& graph, const PlanOptions& options) {
   const bool loops = std::ranges::any_of(graph.ops, [](const Op& op) { return op.loop.has_value(); });
   PlanResult result = loops ? planner::solve_with_loops(graph, options)
                             : planner::solve(planner::Problem(graph, options.order), options);
-  measure(graph, result);
+  measure(graph, options.budget_bytes, result);
   judge(result, options);
   return result;
 }

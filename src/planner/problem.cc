@@ -27,6 +27,7 @@ Problem::Problem(const Graph& graph, Order order, bool split)
   }
   find_storage();
   link();
+  given_holds = holds.size();
   find_freedom();
   if (turn != kNone) backward = graph.backward ? *graph.backward : infer_backward();
   apply_placements();

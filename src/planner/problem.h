@@ -62,6 +62,7 @@ struct Problem {
   std::vector<ValueId> storage;  // Per value: itself or, for a view, what it finally looks at.
   std::vector<ValueId> results;
   std::vector<std::pair<ValueId, Hold>> holds;
+  std::size_t given_holds = 0;  // The first so many are the graph's; the rest bind only the search.
   Rows reads;   // Per op.
   Rows writes;  // Per op.
   Rows held;    // Per op: the values with a hold that starts or ends there.
