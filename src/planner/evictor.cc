@@ -2,9 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
-
-#include "planner/tune.h"
 
 namespace lowtide::planner {
 namespace {
@@ -88,9 +85,9 @@ Node Evictor::pick_rerun_place(const Gap& gap, Node at) {
   const auto reads = problem_.reads[problem_.values[gap.value].producer];
   Node before = gap.to;
   const int choice = random_.below(100);
-  if (choice < TUNE(PIN, 35) && !reads.empty()) {
+  if (choice < 35 && !reads.empty()) {
     before = schedule_.advance(copy_before(random_.pick(reads), gap.to).until, 1);
-  } else if (choice >= 100 - TUNE(PRND, 10)) {
+  } else if (choice >= 100 - 10) {
     before = schedule_.advance(gap.to, -static_cast<int>(random_.scale(6)));
   }
   return schedule_.precedes(at, before) && schedule_.precedes(before, gap.to) ? before : gap.to;
@@ -99,9 +96,10 @@ Node Evictor::pick_rerun_place(const Gap& gap, Node at) {
 // An input of the rerun that is no longer in memory is either kept until then, or remade too. With a random price per
 // byte, this walks back through the producers, latest first, and stops at the cheapest cut that it meets. Shared
 // ancestors are counted once, so it finds narrow places such as a residual stream.
-double Evictor::choose_reruns(const Gap& gap, Node at, Node before, double most_seconds) {
+void Evictor::choose_reruns(const Gap& gap, Node at, Node before, double most_seconds) {
   const ValueFacts& value = problem_.values[gap.value];
-  const double worth = std::min(most_seconds, 1e30) * TUNE(WORTH, 4) / random_.scale(static_cast<int>(TUNE(WOCT, 8)));
+  // A move that fits the allowance is likeliest at a price somewhat below it.
+  const double worth = std::min(most_seconds, 1e30) * 3 / random_.scale(6);
   const double per_byte = worth / static_cast<double>(value.bytes);
   const double elsewhere = random_.percent(50) ? 0 : random_.unit();
   const int keep_chance = random_.percent(70) ? 0 : 25;
@@ -128,7 +126,6 @@ double Evictor::choose_reruns(const Gap& gap, Node at, Node before, double most_
   };
   rerun(value.producer);
   std::size_t best_count = 1;
-  double best_seconds = seconds;
   double best = seconds + price;
   while (!missing_.empty() && seconds + sunk < best && reruns_.size() < kMostReruns) {
     std::pop_heap(missing_.begin(), missing_.end());
@@ -147,12 +144,10 @@ double Evictor::choose_reruns(const Gap& gap, Node at, Node before, double most_
     price -= input.price;
     if (seconds + price < best) {
       best = seconds + price;
-      best_seconds = seconds;
       best_count = reruns_.size();
     }
   }
   reruns_.resize(best_count);
-  return best_seconds;
 }
 
 bool Evictor::remake(const Gap& gap, Node at, double most_seconds) {
@@ -165,7 +160,7 @@ bool Evictor::remake(const Gap& gap, Node at, double most_seconds) {
   const Node before = pick_rerun_place(gap, at);
   choose_reruns(gap, at, before, most_seconds);
   kept_.clear();
-  const bool hoist = random_.percent(TUNE(HOIST, 15));
+  const bool hoist = random_.percent(25);
   for (auto op = reruns_.rbegin(); op != reruns_.rend(); ++op) {
     const Node rerun = schedule_.insert({*op}, before);
     if (hoist) remove_next_run(rerun);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "planner/links.h"
@@ -47,7 +48,7 @@ class Evictor {
   // The copy that a read just before `at` would bind to.
   [[nodiscard]] const Event& copy_before(ValueId value, Node at) const;
   Node pick_rerun_place(const Gap& gap, Node at);
-  double choose_reruns(const Gap& gap, Node at, Node before, double most_seconds);
+  void choose_reruns(const Gap& gap, Node at, Node before, double most_seconds);
   bool remake(const Gap& gap, Node at, double most_seconds);
   bool offload(const Gap& gap, Node at);
   void remove_next_run(Node rerun);

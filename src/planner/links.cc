@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <limits>
 
 namespace lowtide::planner {
 namespace {
@@ -20,53 +22,79 @@ double copy_seconds(const Problem& problem, const Task& task) {
 
 double toll_seconds(const Problem& problem, const Task& task) { return kToll * copy_seconds(problem, task); }
 
-void Links::list_moments() {
-  moments_.clear();
-  // At one task: compute waits, then reads are queued, then the task runs, and then its outputs' writes are queued.
-  const auto add = [&](Node at, int phase, Node copy) {
-    const auto value = static_cast<std::uint64_t>(schedule_.task(copy).id);
-    moments_.push_back(
-        {std::uint64_t{schedule_.key(at)} << 32 | std::uint64_t(phase) << 30 | value, at, copy, phase == 0});
-  };
-  for (const Node node : schedule_.extras()) {
-    const Task& task = schedule_.task(node);
-    if (task.kind == Task::Kind::run) continue;
-    if (node >= std::ssize(done_)) done_.resize(2 * node);
-    const std::span<const Event> events = schedule_.events(task.id);
-    auto event = std::ranges::find(events, node, &Event::node);
-    if (task.kind == Task::Kind::load) {
-      add(node, 1, node);
-      add(event[1].node, 0, node);
-    } else {
-      while (event->kind != Event::Kind::make) --event;
-      add(event->node, 2, node);
-      add(node, 0, node);
-    }
-  }
-  std::ranges::sort(moments_, {}, &Moment::rank);
-  schedule_.spend(schedule_.extras().size() + 24 * moments_.size());
+Links::Links(const Schedule& schedule) : schedule_(schedule) {
+  for (ValueId value = 0; value < std::ssize(schedule.problem().values); ++value) list_moments(value);
+  merge_moments();
+  stall_seconds_ = play(std::numeric_limits<double>::infinity());
+  moments_.swap(merged_);
 }
 
-double Links::stall_seconds() {
-  if (schedule_.problem().graph.tiers.empty()) return 0;
-  list_moments();
+std::uint64_t Links::rank(const Moment& moment) const {
+  return std::uint64_t{schedule_.key(moment.at)} << 32 | static_cast<std::uint64_t>(moment.phase) << 30 | moment.value;
+}
+
+void Links::list_moments(ValueId value) {
+  if (!schedule_.problem().values[value].can_offload) return;
+  const std::span<const Event> events = schedule_.events(value);
+  Node made = kNone;
+  for (auto event = events.begin(); event != events.end(); ++event) {
+    const Node node = event->node;
+    const Task& task = schedule_.task(node);
+    if (event->kind == Event::Kind::make) made = node;
+    if (task.kind == Task::Kind::run) continue;
+    if (node >= std::ssize(done_)) done_.resize(node + node / 4 + 1);
+    const bool load = task.kind == Task::Kind::load;
+    const auto link = static_cast<std::uint8_t>(2 * task.tier + (load ? 1 : 0));
+    changed_.push_back(
+        {made, node, value, load ? Phase::read : Phase::write, link, copy_seconds(schedule_.problem(), task)});
+    changed_.push_back({load ? event[1].node : node, node, value, Phase::wait});
+  }
+}
+
+// The tasks of an untouched value have not moved, so its moments are still in order.
+void Links::merge_moments() {
+  std::ranges::sort(changed_, {}, [&](const Moment& moment) { return rank(moment); });
+  merged_.clear();
+  auto next = changed_.begin();
+  for (const Moment& moment : moments_) {
+    if (schedule_.is_touched(moment.value)) continue;
+    for (; next != changed_.end() && rank(*next) < rank(moment); ++next) merged_.push_back(*next);
+    merged_.push_back(moment);
+  }
+  merged_.insert(merged_.end(), next, changed_.end());
+  schedule_.spend(16 * changed_.size() + 3 * merged_.size());
+}
+
+double Links::play(double most_stall_seconds) {
   std::array<double, 2 * kMaxTiers> link_free{};
   double stall = 0;
   double block_start = 0;
   int block = 0;
-  for (const Moment& moment : moments_) {
+  for (const Moment& moment : merged_) {
     for (; block < schedule_.block_of(moment.at); ++block) block_start += schedule_.blocks()[block].level.seconds;
-    const double now = block_start + schedule_.offset_seconds(moment.at) + stall;
-    if (moment.wait) {
+    double now = block_start + schedule_.offset_seconds(moment.at) + stall;
+    if (moment.phase == Phase::wait) {
       stall += std::max(0.0, done_[moment.copy] - now);
-      continue;
+      if (stall > most_stall_seconds) break;
+    } else {
+      if (moment.phase == Phase::write) now += schedule_.seconds(moment.at);
+      done_[moment.copy] = link_free[moment.link] = std::max(link_free[moment.link], now) + moment.seconds;
     }
-    const Task& task = schedule_.task(moment.copy);
-    double& free = link_free[2 * task.tier + (task.kind == Task::Kind::load ? 1 : 0)];
-    free = std::max(free, now + schedule_.seconds(moment.at)) + copy_seconds(schedule_.problem(), task);
-    done_[moment.copy] = free;
   }
   return stall;
+}
+
+bool Links::accept(double most_stall_seconds) {
+  if (most_stall_seconds < 0) return false;
+  if (schedule_.problem().graph.tiers.empty()) return true;
+  changed_.clear();
+  for (std::size_t index = 0; index < schedule_.touched_count(); ++index) list_moments(schedule_.touched(index));
+  merge_moments();
+  const double stall = play(most_stall_seconds);
+  if (stall > most_stall_seconds) return false;
+  stall_seconds_ = stall;
+  moments_.swap(merged_);
+  return true;
 }
 
 Node Links::shifted(Node node, double seconds) const {

@@ -15,28 +15,41 @@ namespace lowtide::planner {
 // Plays the queues of the tiers' links against a schedule's compute.
 class Links {
  public:
-  explicit Links(const Schedule& schedule) : schedule_(schedule) {}
+  explicit Links(const Schedule& schedule);
 
-  // How long compute waits for copies. The schedule must have been measured.
-  [[nodiscard]] double stall_seconds();
+  // How long compute waits for copies, as of the last accepted move.
+  [[nodiscard]] double stall_seconds() const { return stall_seconds_; }
 
-  // The latest task that starts at least `-seconds` of compute before `node`, or the first that starts `seconds` after.
+  // Takes on the schedule's measured move if it stalls for at most that long. The caller must then commit it.
+  [[nodiscard]] bool accept(double most_stall_seconds);
+
+  // The first task that starts `seconds` of compute after `node` does or, if negative, the last that far before.
   [[nodiscard]] Node shifted(Node node, double seconds) const;
 
  private:
-  // A copy is queued, or compute waits for it.
+  // At one task: compute waits, a read is queued, the task runs, and then the writes of its outputs are queued.
+  enum class Phase : std::uint8_t { wait, read, write };
+
   struct Moment {
-    std::uint64_t rank;
     Node at;
     Node copy;
-    bool wait;
+    ValueId value;
+    Phase phase;
+    std::uint8_t link;
+    double seconds;  // Of the copy.
   };
 
-  void list_moments();
+  [[nodiscard]] std::uint64_t rank(const Moment& moment) const;
+  void list_moments(ValueId value);
+  void merge_moments();
+  [[nodiscard]] double play(double most_stall_seconds);
 
   const Schedule& schedule_;
-  std::vector<Moment> moments_;
-  std::vector<double> done_;
+  double stall_seconds_ = 0;
+  std::vector<Moment> moments_;  // In order.
+  std::vector<Moment> changed_;  // Those of the values that the move has touched.
+  std::vector<Moment> merged_;
+  std::vector<double> done_;  // Per copy.
 };
 
 }  // namespace lowtide::planner

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "planner/tune.h"
-
 namespace lowtide::planner {
 
 Moves::Moves(Schedule& schedule, const Links& links, Random& random)
@@ -13,14 +11,13 @@ bool Moves::propose(double allowance, bool reorder_only) {
   schedule_.spend(24);
   const int misplaced = schedule_.misplaced();
   bool made = false;
-  if (problem_.order == Order::free && (reorder_only || random_.percent(TUNE(PFREE, 70)))) {
+  if (problem_.order == Order::free && (reorder_only || random_.percent(70))) {
     const Node node = random_.below(schedule_.end());
-    made = node != problem_.turn && (random_.percent(TUNE(PDRAG, 10)) ? drag(node) : slide(node));
-  } else if (const int choice = random_.below(100);
-             !schedule_.fits() && (choice < TUNE(PEV, 50) || schedule_.extras().empty())) {
+    made = node != problem_.turn && (random_.percent(15) ? drag(node) : slide(node));
+  } else if (const int choice = random_.below(100); !schedule_.fits() && (choice < 50 || schedule_.extras().empty())) {
     made = evict(allowance);
   } else if (!schedule_.extras().empty()) {
-    made = random_.percent(TUNE(PSL, 50)) ? slide(random_.pick(schedule_.extras())) : restore(allowance);
+    made = random_.percent(35) ? slide(random_.pick(schedule_.extras())) : restore(allowance);
   }
   if (!made) return false;
   schedule_.settle();
@@ -46,7 +43,7 @@ Node Moves::pick_hot_spot() {
 
 bool Moves::evict(double most_seconds) {
   const Node at = pick_hot_spot();
-  for (int tries = 0; tries < TUNE(ETRY, 3); ++tries) {
+  for (int tries = 0; tries < 3; ++tries) {
     const auto gap = evictor_.find_gap(at);
     if (!gap) return false;
     if (evictor_.evict(*gap, at, most_seconds)) return true;
@@ -61,8 +58,8 @@ bool Moves::restore(double allowance) {
   const double most_seconds = schedule_.extra_seconds() + allowance;
   const ValueId value = random_.pick(schedule_.writes(node));
   schedule_.remove(node);
-  if (random_.percent(TUNE(PPLAIN, 40))) return true;
-  const bool same_value = random_.percent(TUNE(PSAME, 25));
+  if (random_.percent(40)) return true;
+  const bool same_value = random_.percent(25);
   for (int count = 1 + (random_.percent(70) ? 0 : random_.below(4)), done = 0; done < count; ++done) {
     schedule_.measure();
     if (schedule_.fits()) break;
@@ -124,10 +121,10 @@ Node Moves::pick_place(Node node, const Window& window) {
   const int choice = random_.below(100);
   const auto values = choice % 2 == 0 ? schedule_.reads(node) : schedule_.writes(node);
   Node place = kNone;
-  if (choice < TUNE(PREL, 30) && !values.empty()) {
+  if (choice < 45 && !values.empty()) {
     place = schedule_.advance(random_.pick(schedule_.events(random_.pick(values))).node, random_.below(2));
   } else {
-    const int steps = static_cast<int>(random_.scale(static_cast<int>(TUNE(SOCT, 7))));
+    const int steps = static_cast<int>(random_.scale(7));
     place = schedule_.advance(node, random_.percent(50) ? steps + 1 : -steps);
   }
   if (window.after != kNone && !schedule_.precedes(window.after, place)) return schedule_.advance(window.after, 1);
@@ -144,15 +141,15 @@ bool Moves::slide(Node node) {
 // Moves a first run past the ops that it is tied to, and takes them along.
 bool Moves::drag(Node node) {
   const bool later = random_.percent(50);
-  const int steps = static_cast<int>(random_.scale(static_cast<int>(TUNE(DOCT, 6))));
+  const int steps = static_cast<int>(random_.scale(6));
   Node place = schedule_.advance(node, later ? steps + 1 : -steps);
   group_.assign(1, node);
-  for (int budget = TUNE(DMAX, 8); !group_.empty();) {
+  for (int followers = 8; !group_.empty();) {
     const Node top = group_.back();
     const Window range = window(top);
     const Node blocker = later ? range.before : range.after;
     if (blocker != kNone && schedule_.precedes(blocker, place) == later) {
-      if (--budget < 0 || blocker == problem_.turn || !schedule_.is_first_run(blocker)) return false;
+      if (--followers < 0 || blocker == problem_.turn || !schedule_.is_first_run(blocker)) return false;
       group_.push_back(blocker);
       continue;
     }
@@ -180,14 +177,13 @@ void Moves::place_fixed_values() {
   }
 }
 
-void Moves::tidy(Links& links) {
+void Moves::tidy(Links& links, std::int64_t work) {
+  const std::int64_t end = schedule_.work() + work;
   std::vector<Node> extras(schedule_.extras().begin(), schedule_.extras().end());
   std::ranges::sort(extras, std::greater<>(), [&](Node node) { return schedule_.key(node); });
-  constexpr std::size_t kMostToReplay = 4000;
-  const bool has_tiers = !problem_.graph.tiers.empty();
-  if (has_tiers && extras.size() > kMostToReplay) return;
-  double stall = links.stall_seconds();
+  const double rounding = 1e-13 * problem_.plain_seconds;
   for (const Node node : extras) {
+    if (schedule_.work() > end) return;
     if (!schedule_.contains(node)) continue;
     const Task task = schedule_.task(node);
     const Window range = window(node);
@@ -199,10 +195,8 @@ void Moves::tidy(Links& links) {
     const int misplaced = schedule_.misplaced();
     schedule_.move(node, place);
     schedule_.measure();
-    const double new_stall =
-        schedule_.fits() && schedule_.misplaced() <= misplaced ? links.stall_seconds() : 2 * stall + 1;
-    new_stall <= stall ? schedule_.commit() : schedule_.rollback();
-    stall = std::min(stall, new_stall);
+    const bool harmless = schedule_.fits() && schedule_.misplaced() <= misplaced;
+    harmless&& links.accept(links.stall_seconds() + rounding) ? schedule_.commit() : schedule_.rollback();
   }
 }
 

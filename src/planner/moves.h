@@ -19,7 +19,7 @@ class Moves {
   void place_fixed_values();
 
   // Moves each rerun to just before its first reader, and gives each copy more time, where the budget allows.
-  void tidy(Links& links);
+  void tidy(Links& links, std::int64_t work);
 
  private:
   // A task can go before any task that lies after `after`, up to and including `before`.

@@ -71,6 +71,7 @@ void Problem::link() {
       if (storage[value] != value || graph.values[value].pinned || graph.values[value].bytes == 0) continue;
       values[value].bytes = graph.values[value].bytes;
       ops[id].output_bytes += values[value].bytes;
+      mean_bytes += static_cast<double>(values[value].bytes) / op_count();
       written.emplace_back(id, value);
     }
     for (const auto* list : {&op.inputs, &op.outputs}) {

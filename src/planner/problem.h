@@ -63,10 +63,10 @@ struct Problem {
   std::vector<ValueId> results;
   std::vector<std::pair<ValueId, Hold>> holds;
   std::size_t given_holds = 0;  // The first so many are the graph's; the rest bind only the search.
-  Rows reads;   // Per op.
-  Rows writes;  // Per op.
-  Rows held;    // Per op: the values with a hold that starts or ends there.
-  Rows before;  // Per op, in free order: those that must first run before it, beyond what `reads` says.
+  Rows reads;                   // Per op.
+  Rows writes;                  // Per op.
+  Rows held;                    // Per op: the values with a hold that starts or ends there.
+  Rows before;                  // Per op, in free order: those that must first run before it, beyond what `reads` says.
   Rows after;
   // Where it matters, one more op that does nothing stands just before `backward`. No first run crosses it.
   OpId turn = kNone;
@@ -74,6 +74,7 @@ struct Problem {
   std::vector<ValueId> unmet;
   std::int64_t pinned_bytes = 0;
   double plain_seconds = 0;
+  double mean_bytes = 1;  // Of an op's outputs.
 
  private:
   void find_storage();

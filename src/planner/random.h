@@ -8,6 +8,8 @@ namespace lowtide::planner {
 // SplitMix64, with distributions built from exact arithmetic: the standard ones differ between libraries.
 class Random {
  public:
+  explicit Random(std::uint64_t seed = 0) : state_(seed) {}
+
   std::uint64_t bits() {
     std::uint64_t mixed = state_ += 0x9e3779b97f4a7c15;
     mixed = (mixed ^ (mixed >> 30)) * 0xbf58476d1ce4e5b9;
@@ -38,7 +40,7 @@ class Random {
   }
 
  private:
-  std::uint64_t state_ = 0;
+  std::uint64_t state_;
 };
 
 }  // namespace lowtide::planner

@@ -3,15 +3,16 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "planner/links.h"
-#include "planner/tune.h"
 
 namespace lowtide::planner {
 
 Schedule::Schedule(const Problem& problem, const Sequence& sequence, std::int64_t budget_bytes)
     : problem_(problem),
       budget_(budget_bytes),
+      step_(0.3 * problem.mean_bytes),
       lives_(problem.values.size()),
       stored_bytes_(problem.graph.tiers.size()) {
   nodes_.reserve(sequence.size() + sequence.size() / 4);
@@ -287,32 +288,19 @@ void Schedule::scan(Block& block) {
   const std::int64_t room = budget_ - level.base;
   std::int64_t live = 0;
   std::int64_t top = 0;
-  std::int64_t bottom = std::numeric_limits<std::int32_t>::max();
+  std::int64_t bottom = std::numeric_limits<std::int64_t>::max() / 2;
+  double sum = 0;
+  double excess = 0;
   for (const Node node : block.nodes) {
-    top = std::max(top, live + nodes_[node].rise);
+    const std::int64_t during = live + nodes_[node].rise;
+    top = std::max(top, during);
+    bottom = std::min(bottom, during);
+    sum += static_cast<double>(during);
+    excess += static_cast<double>(std::max<std::int64_t>(during - room, 0));
     live += nodes_[node].net;
   }
-  level.net = live;
-  level.top = top;
-  level.excess = 0;
-  level.bottom = std::numeric_limits<std::int64_t>::min() / 4;
-  spend(4 + block.nodes.size());
-  if (top > room && !TUNE(TOP, 0)) {
-    live = 0;
-    double sum = 0, excess = 0;
-    for (const Node node : block.nodes) {
-      const std::int64_t during = live + nodes_[node].rise;
-      bottom = std::min(bottom, during);
-      sum += static_cast<double>(during);
-      excess += static_cast<double>(std::max<std::int64_t>(during - room, 0));
-      live += nodes_[node].net;
-    }
-    level.bottom = bottom;
-    level.sum = sum;
-    level.excess = excess;
-    spend(2 * block.nodes.size());
-  }
-  if (top > room && TUNE(TOP, 0)) level.excess = top - room;
+  level = {level.base, live, top, bottom, sum, excess > 0 ? excess + step_ : 0, level.seconds};
+  spend(4 + 2 * block.nodes.size());
   if (stored_bytes_.empty() || !block.changed) return;
   level.seconds = 0;
   for (const Node node : block.nodes) {
@@ -331,10 +319,8 @@ void Schedule::measure_block(int index, std::int64_t base) {
   level.base = base;
   if (!block.changed && base + level.top <= budget_) {
     level.excess = 0;
-  } else if (!block.changed && TUNE(TOP, 0)) {
-    level.excess = base + level.top - budget_;
   } else if (!block.changed && base + level.bottom > budget_ && !block.nodes.empty()) {
-    level.excess = level.sum + static_cast<double>(block.nodes.size()) * static_cast<double>(base - budget_);
+    level.excess = step_ + level.sum + static_cast<double>(block.nodes.size()) * static_cast<double>(base - budget_);
   } else {
     scan(block);
   }
@@ -408,15 +394,8 @@ void Schedule::rollback() {
   forget_edits();
 }
 
-void Schedule::set_budget(std::int64_t budget_bytes) {
-  budget_ = budget_bytes;
-  for (int block = 0; block < std::ssize(blocks_); ++block) mark(block);
-  measure();
-  commit();
-}
-
 void Schedule::cut_into_blocks(const std::vector<Node>& order, const std::vector<double>& prices) {
-  block_size_ = 1 + static_cast<std::size_t>(std::sqrt(static_cast<double>(order.size())) * TUNE(BS, 0.5));
+  block_size_ = 1 + static_cast<std::size_t>(std::sqrt(static_cast<double>(order.size())) * 0.5);
   blocks_.assign((order.size() + block_size_ - 1) / block_size_, {});
   for (std::size_t at = 0; at < order.size(); ++at) {
     const auto block = static_cast<std::uint32_t>(at / block_size_);

@@ -73,7 +73,6 @@ class Schedule {
   void rollback();
 
   // Between moves only.
-  void set_budget(std::int64_t budget_bytes);
   template <typename Update>
   void reprice(Update update) {
     totals_.penalty = 0;
@@ -89,7 +88,6 @@ class Schedule {
   [[nodiscard]] double penalty() const { return totals_.penalty; }
   [[nodiscard]] bool fits() const { return totals_.blocks_over == 0; }
   [[nodiscard]] int misplaced() const { return totals_.misplaced; }
-  [[nodiscard]] std::int64_t budget_bytes() const { return budget_; }
   [[nodiscard]] std::int64_t peak_bytes() const;
   [[nodiscard]] std::int64_t stored_bytes(int tier) const { return stored_bytes_[tier]; }
 
@@ -116,6 +114,7 @@ class Schedule {
   [[nodiscard]] std::span<const Event> events(ValueId value) const { return lives_[value].events; }
   [[nodiscard]] bool is_misplaced(ValueId value) const { return lives_[value].misplaced; }
   // The values whose events this move has changed so far.
+  [[nodiscard]] bool is_touched(ValueId value) const { return lives_[value].saved_at == move_number_; }
   [[nodiscard]] std::size_t touched_count() const { return saved_lives_.size(); }
   [[nodiscard]] ValueId touched(std::size_t index) const { return saved_lives_[index].value; }
 
@@ -180,6 +179,8 @@ class Schedule {
 
   const Problem& problem_;
   std::int64_t budget_;
+  // Added to the excess of a block that is over at all. A few bytes over can take a whole eviction to mend.
+  double step_;
   std::vector<NodeState> nodes_;
   std::vector<std::uint32_t> keys_;
   std::vector<double> offsets_;

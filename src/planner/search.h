@@ -19,14 +19,11 @@ struct Effort {
 // The listed order, with the placements that the user has fixed carried out.
 [[nodiscard]] Sequence starting_sequence(const Problem& problem);
 
-// The fastest sequence found within the budget, if any. It ends early at one that adds only `enough_seconds`.
+// The fastest sequence found within the budget, if any; never slower than a start that fits. It ends early at one that
+// adds only `enough_seconds`.
 [[nodiscard]] std::optional<Sequence> fastest_within(const Problem& problem, const Sequence& start,
                                                      std::int64_t budget_bytes, double enough_seconds,
                                                      std::int64_t work, Effort& effort);
-
-// The same from a start that must fit already. It gives nothing if the start does not.
-[[nodiscard]] std::optional<Sequence> speed_up(const Problem& problem, const Sequence& start, std::int64_t budget_bytes,
-                                               double enough_seconds, std::int64_t work, Effort& effort);
 
 // The sequence with the lowest peak found, among those of a sane length.
 [[nodiscard]] Sequence smallest(const Problem& problem, const Sequence& start, std::int64_t floor_bytes,

@@ -6,7 +6,6 @@
 #include "planner/bound.h"
 #include "planner/emit.h"
 #include "planner/search.h"
-#include "planner/tune.h"
 
 namespace lowtide::planner {
 namespace {
@@ -17,7 +16,7 @@ constexpr double kMaxEffort = 1e4;
 std::int64_t work_for(const Problem& problem, double effort) {
   const auto ops = static_cast<double>(problem.ops.size());
   const double plateau = problem.order == Order::free ? 8e8 : 6e8;
-  return static_cast<std::int64_t>(effort * std::max(std::min(plateau, 2e3 * ops * ops * ops), 5e4 * ops));
+  return static_cast<std::int64_t>(effort * std::max(std::min({plateau, 4e4 * ops * ops, 3e6 * ops}), 2.5e4 * ops));
 }
 
 }  // namespace
@@ -49,11 +48,10 @@ PlanResult solve(const Problem& problem, const PlanOptions& options, bool or_sma
   result.fits = best.has_value();
   if (!best && or_smallest) {
     // This does not depend on the budget, so the peak that a refusal reports is one that a second call reaches.
-    best = smallest(problem, start, result.floor_bytes, work / 3, effort);
-    if (auto faster = possible ? speed_up(problem, *best, budget, least, work / 3, effort) : std::nullopt) {
-      best = std::move(faster);
-      result.fits = true;
-    }
+    const Sequence lowest = smallest(problem, start, result.floor_bytes, work / 2, effort);
+    const std::int64_t peak = Schedule(problem, lowest, budget).peak_bytes();
+    result.fits = peak <= budget;
+    best = fastest_within(problem, lowest, std::max(peak, budget), least, work / (result.fits ? 2 : 6), effort);
   }
   if (best) result.plan = emit(problem, *best);
   result.moves = effort.moves;

@@ -86,7 +86,8 @@ TEST(Files, ErrorsGiveThePlace) {
   };
   for (const auto& change : cases) expect_refusal(sample_with(change[0], change[1]), change[2]);
   expect_refusal(R"({"values": [{"new": 1}], "format": "lowtide-graph", "version": 2})", "version 2 is unknown");
-  expect_refusal(R"({"format": "lowtide-graph", "version": 1, "ops": [{}, {"inputs": [1,)", "ops[1].inputs[1]: the file is cut off");
+  expect_refusal(R"({"format": "lowtide-graph", "version": 1, "ops": [{}, {"inputs": [1,)",
+                 "ops[1].inputs[1]: the file is cut off");
 }
 
 TEST(Files, EveryCutIsRefused) {
@@ -98,7 +99,8 @@ TEST(Files, EveryCutIsRefused) {
 
 TEST(Files, NameThePathThatFails) {
   for (const std::string path : {LOWTIDE_TESTS_DIR "/absent.json", LOWTIDE_TESTS_DIR}) {
-    EXPECT_THAT([&] { return Graph::load(path); }, ThrowsMessage<std::invalid_argument>(HasSubstr(path + ": cannot read")));
+    EXPECT_THAT([&] { return Graph::load(path); },
+                ThrowsMessage<std::invalid_argument>(HasSubstr(path + ": cannot read")));
   }
   EXPECT_THAT([] { Plan().save(LOWTIDE_TESTS_DIR); }, ThrowsMessage<std::invalid_argument>(HasSubstr("cannot write")));
 }

@@ -23,7 +23,8 @@ std::vector<std::int64_t> live_bytes(const Graph& graph, const Plan& plan) {
 }
 
 void expect_refusal(const Graph& graph, const Plan& plan, const std::string& message) {
-  EXPECT_THAT([&] { return simulate(graph, plan); }, testing::ThrowsMessage<std::invalid_argument>(testing::HasSubstr(message)));
+  EXPECT_THAT([&] { return simulate(graph, plan); },
+              testing::ThrowsMessage<std::invalid_argument>(testing::HasSubstr(message)));
 }
 
 // A chain of four ops, whose last one also reads the first value. Each digit of a total shows one value.
@@ -85,7 +86,8 @@ TEST(Simulator, HoldsMemoryWhileCopiesAreInFlightAndReportsStalls) {
 TEST(Simulator, QueuesCopiesOnALink) {
   Graph graph = skip_graph();
   graph.tiers = {{"disk", 2000, 100, 100}};
-  const Plan plan{{{Kind::run, 0}, {Kind::offload, 0}, {Kind::run, 1}, {Kind::offload, 1}, {Kind::run, 2}, {Kind::run, 3}}};
+  const Plan plan{
+      {{Kind::run, 0}, {Kind::offload, 0}, {Kind::run, 1}, {Kind::offload, 1}, {Kind::run, 2}, {Kind::run, 3}}};
   const Simulation simulation = simulate(graph, plan);
   EXPECT_EQ(simulation.steps[3].start_seconds, 11);
   EXPECT_EQ(simulation.seconds, 16);

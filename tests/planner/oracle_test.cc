@@ -42,7 +42,8 @@ std::optional<double> exhaustive_optimum(const Graph& graph, std::int64_t budget
       if ((rerun && op.once) || (must_precede & ~ran) != 0 || (mask_of(op.inputs) & ~memory) != 0) continue;
       const std::uint32_t during = memory | mask_of(op.outputs);
       std::int64_t bytes = op.workspace_bytes;
-      for (std::size_t value = 0; value < graph.values.size(); ++value) bytes += (during >> value & 1) * graph.values[value].bytes;
+      for (std::size_t value = 0; value < graph.values.size(); ++value)
+        bytes += (during >> value & 1) * graph.values[value].bytes;
       if (bytes <= budget_bytes) queue.emplace(seconds + (rerun ? op.seconds : 0), ran | 1U << id, during);
     }
   }
@@ -63,7 +64,7 @@ void compare_with_exhaustive_search(Order order, int cases) {
     // The plain schedule never fits.
     const std::int64_t budget = std::max<std::int64_t>(0, plain.peak_bytes - 1 - dice.below(1 + plain.peak_bytes / 3));
     const std::optional<double> optimum = exhaustive_optimum(graph, budget, order);
-    const PlanResult result = plan(graph, {budget, order, optimum ? 1 : 0.02});
+    const PlanResult result = plan(graph, {budget, order, optimum ? 0.125 : 0.005});
     ASSERT_TRUE(optimum || !result.fits);
     if (!optimum) continue;
     ASSERT_LE(result.floor_bytes, budget);
@@ -76,8 +77,8 @@ void compare_with_exhaustive_search(Order order, int cases) {
     with_reruns += static_cast<int>(*optimum > plain.seconds);
     optimal_with_reruns += static_cast<int>(best && *optimum > plain.seconds);
   }
-  std::cout << "optimal on " << optimal << " of " << feasible << " (" << optimal_with_reruns << " of the " << with_reruns
-            << " that need reruns); no plan found for " << missed << "\n";
+  std::cout << "optimal on " << optimal << " of " << feasible << " (" << optimal_with_reruns << " of the "
+            << with_reruns << " that need reruns); no plan found for " << missed << "\n";
   EXPECT_GE(optimal, 0.95 * feasible);
   EXPECT_GE(optimal_with_reruns, 0.95 * with_reruns);
 }

@@ -14,12 +14,14 @@ using Kind = PlanStep::Kind;
 using testing::ElementsAre;
 
 int count_steps(const Plan& plan, Kind kind, std::int32_t id) {
-  return static_cast<int>(std::ranges::count_if(plan.steps, [&](const PlanStep& step) { return step.kind == kind && step.id == id; }));
+  return static_cast<int>(
+      std::ranges::count_if(plan.steps, [&](const PlanStep& step) { return step.kind == kind && step.id == id; }));
 }
 
 bool keeps_order(const Plan& plan) {
   OpId next = 0;
-  return std::ranges::all_of(plan.steps, [&](const PlanStep& step) { return step.kind != Kind::run || step.id < next || step.id == next++; });
+  return std::ranges::all_of(
+      plan.steps, [&](const PlanStep& step) { return step.kind != Kind::run || step.id < next || step.id == next++; });
 }
 
 // The fewest forward runs that hand over `count` values of a chain, last first, with `slots` to keep values in.
@@ -48,7 +50,7 @@ TEST(Planner, NestsRerunsAboutAsWellAsBinomialCheckpointing) {
   constexpr int kLayers = 30;
   for (const int slots : {2, 3, 5}) {
     // Beside the slots, a backward op holds two gradients.
-    const PlanResult result = plan(training_chain(kLayers), {100 * (slots + 2), Order::fixed});
+    const PlanResult result = plan(training_chain(kLayers), {100 * (slots + 2), Order::fixed, 0.5});
     ASSERT_TRUE(result.fits) << slots;
     EXPECT_LE(result.seconds, 1.05 * (binomial_runs(kLayers - 1, slots) + 1 + 2 * (kLayers - 1))) << slots;
   }
@@ -78,7 +80,7 @@ TEST(Planner, ExplainsARefusal) {
 TEST(Planner, HidesCopiesBehindCompute) {
   Graph graph = training_chain(20);
   graph.tiers.push_back({"disk", 10'000, 200, 200, 0.01, 0.01});
-  const PlanResult result = plan(graph, {600, Order::fixed});
+  const PlanResult result = plan(graph, {600, Order::fixed, 0.2});
   ASSERT_TRUE(result.fits);
   EXPECT_EQ(result.seconds, result.plain_seconds);
   graph.tiers[0].write_bytes_per_second = graph.tiers[0].read_bytes_per_second = 165;
@@ -87,11 +89,11 @@ TEST(Planner, HidesCopiesBehindCompute) {
 
 TEST(Planner, MixesCopiesAndRerunsOnASlowLink) {
   Graph graph = training_chain(24);
-  const double reruns_only = plan(graph, {700, Order::fixed}).seconds;
+  const double reruns_only = plan(graph, {700, Order::fixed, 0.2}).seconds;
   graph.tiers.push_back({"disk", 10'000, 50, 50});
-  const PlanResult mixed = plan(graph, {700, Order::fixed});
+  const PlanResult mixed = plan(graph, {700, Order::fixed, 0.2});
   for (Op& op : graph.ops) op.once = true;
-  const PlanResult copies_only = plan(graph, {700, Order::fixed});
+  const PlanResult copies_only = plan(graph, {700, Order::fixed, 0.2});
   ASSERT_TRUE(mixed.fits && copies_only.fits);
   EXPECT_LT(mixed.seconds, reruns_only);
   EXPECT_LT(mixed.seconds, copies_only.seconds);
@@ -155,7 +157,8 @@ TEST(Planner, HoldsItsPromisesOnGraphsWithEveryFeature) {
     SCOPED_TRACE(seed);
     Dice dice(seed);
     const Graph graph = rich_graph(dice, 4 + dice.below(24), seed % 3 == 0);
-    const PlanOptions options{simulate_plain(graph).peak_bytes * (60 + dice.below(45)) / 100, dice.one_in(2) ? Order::fixed : Order::free, 0.01};
+    const PlanOptions options{simulate_plain(graph).peak_bytes * (60 + dice.below(45)) / 100,
+                              dice.one_in(2) ? Order::fixed : Order::free, 0.004};
     const PlanResult result = plan(graph, options);
     ASSERT_LE(result.floor_bytes, result.peak_bytes);
     ASSERT_TRUE(options.order == Order::free || keeps_order(result.plan));

@@ -18,7 +18,8 @@ class Dice {
   std::mt19937 engine_;
 };
 
-inline ValueId add_op(Graph& graph, double seconds, std::vector<ValueId> inputs, std::int64_t bytes, bool once = false) {
+inline ValueId add_op(Graph& graph, double seconds, std::vector<ValueId> inputs, std::int64_t bytes,
+                      bool once = false) {
   const auto value = static_cast<ValueId>(graph.values.size());
   graph.values.push_back({.bytes = bytes});
   graph.ops.push_back({.seconds = seconds, .inputs = std::move(inputs), .outputs = {value}, .once = once});
@@ -32,7 +33,9 @@ inline Graph random_graph(Dice& dice, int ops) {
   Graph graph;
   graph.values.push_back({.bytes = dice.below(5), .pinned = true});
   for (int index = 0; index < ops; ++index) {
-    Op op{.seconds = static_cast<double>(dice.below(10)), .workspace_bytes = dice.one_in(4) ? dice.below(12) : 0, .once = dice.one_in(8)};
+    Op op{.seconds = static_cast<double>(dice.below(10)),
+          .workspace_bytes = dice.one_in(4) ? dice.below(12) : 0,
+          .once = dice.one_in(8)};
     const auto made = static_cast<ValueId>(graph.values.size());
     if (!dice.one_in(5)) op.inputs.push_back(made - 1);
     for (int count = dice.below(3); count > 0; --count) op.inputs.push_back(dice.below(made));
@@ -66,7 +69,8 @@ inline Graph rich_graph(Dice& dice, int ops, bool placements) {
     }
   }
   for (int count = dice.below(3); count > 0; --count) {
-    graph.tiers.push_back({"tier", dice.below(40), 0.5 + dice.below(4), 0.5 + dice.below(4), 0.5 * dice.below(2), 0.25});
+    graph.tiers.push_back(
+        {"tier", dice.below(40), 0.5 + dice.below(4), 0.5 + dice.below(4), 0.5 * dice.below(2), 0.25});
   }
   return graph;
 }
