@@ -1,5 +1,6 @@
 """Generated graphs for the planner's benchmarks, as the dictionaries of graph files."""
 
+import itertools
 import math
 import random
 from typing import Any
@@ -37,7 +38,7 @@ def layered(nodes: int, edges: int, seed: int) -> GraphFile:
         width = max(2, round(mean_width * rng.uniform(0.25, 1.75)))
         layers.append(list(range(made, min(made + width, nodes - 1))))
     inputs: list[set[int]] = [set() for _ in range(nodes)]
-    density = 0.86 * edges / sum(len(a) * len(b) for a, b in zip(layers, layers[1:], strict=False))
+    density = 0.86 * edges / sum(len(a) * len(b) for a, b in itertools.pairwise(layers))
     for earlier, later in zip(layers, [*layers[1:], [nodes - 1]], strict=True):
         for node in later:
             inputs[node] = {other for other in earlier if rng.random() < density} or {rng.choice(earlier)}

@@ -15,8 +15,8 @@ constexpr double kMaxEffort = 1e4;
 // Small graphs need little. From a few hundred ops, it is about a second's worth, until each op needs a share.
 std::int64_t work_for(const Problem& problem, double effort) {
   const auto ops = static_cast<double>(problem.ops.size());
-  const double plateau = problem.order == Order::free ? 8e8 : 6e8;
-  return static_cast<std::int64_t>(effort * std::max(std::min({plateau, 4e4 * ops * ops, 3e6 * ops}), 2.5e4 * ops));
+  const double plateau = problem.order == Order::free ? 5.5e8 : 4.5e8;
+  return static_cast<std::int64_t>(effort * std::max(std::min({plateau, 4e4 * ops * ops, 3e6 * ops}), 1.8e4 * ops));
 }
 
 }  // namespace
