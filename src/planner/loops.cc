@@ -11,8 +11,6 @@ namespace lowtide {
 namespace planner {
 namespace {
 
-constexpr double kMenuEffort = 1.0 / 16;  // Of each search for a body's plan.
-
 // One plan for a loop's body, with what it costs.
 struct Trip {
   Plan plan;
@@ -47,7 +45,8 @@ class Flattener {
 class Menu {
  public:
   Menu(const Loop& loop, PlanOptions options) : loop_(loop), options_(options) {
-    options_.effort *= kMenuEffort;
+    // A menu takes about a dozen searches. Those of a small body are short already.
+    options_.effort *= std::clamp(6.0 / static_cast<double>(loop.body->ops.size()), 1.0 / 16, 1.0);
     for (const ValueId value : loop.carry) costs_.carry_bytes += loop.body->values[value].bytes;
     costs_.trips = loop.trips;
     const Flattener inner(*loop.body, options_);

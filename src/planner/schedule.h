@@ -72,7 +72,7 @@ class Schedule {
   void commit();
   void rollback();
 
-  // Between moves only.
+  // Between moves only. It is not counted as work, or a short search would have none left for moves.
   template <typename Update>
   void reprice(Update update) {
     totals_.penalty = 0;
@@ -81,7 +81,6 @@ class Schedule {
       totals_.penalty += block.price * block.level.excess;
     }
     saved_totals_ = totals_;
-    spend(blocks_.size());
   }
 
   [[nodiscard]] double extra_seconds() const { return totals_.extra_seconds; }

@@ -131,7 +131,7 @@ TEST(Loops, AgreeWithTheSimulatorOnRandomBodies) {
     Graph graph;
     graph.ops.push_back({.loop = Loop{std::make_shared<Graph>(std::move(body)), 1 + dice.below(50), {0}}});
     const LoopResult result =
-        plan_loop(*graph.ops[0].loop, {simulate_plain(graph).peak_bytes >> dice.below(5), Order::free, 0.03});
+        plan_loop(*graph.ops[0].loop, {simulate_plain(graph).peak_bytes >> dice.below(5), Order::free, 0.02});
     const Simulation simulation =
         simulate(graph, {plain_plan(graph).steps, {{0, result.levels.segments, result.body}}});
     ASSERT_EQ(simulation.peak_bytes, result.levels.peak_bytes);

@@ -158,7 +158,7 @@ TEST(Planner, HoldsItsPromisesOnGraphsWithEveryFeature) {
     Dice dice(seed);
     const Graph graph = rich_graph(dice, 4 + dice.below(24), seed % 3 == 0);
     const PlanOptions options{simulate_plain(graph).peak_bytes * (60 + dice.below(45)) / 100,
-                              dice.one_in(2) ? Order::fixed : Order::free, 0.004};
+                              dice.one_in(2) ? Order::fixed : Order::free, 0.02};
     const PlanResult result = plan(graph, options);
     ASSERT_LE(result.floor_bytes, result.peak_bytes);
     ASSERT_TRUE(options.order == Order::free || keeps_order(result.plan));
