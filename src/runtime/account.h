@@ -53,6 +53,7 @@ struct Account {
   std::int64_t host_budget_bytes = 0;
   std::shared_ptr<TensorStore> disk;
   bool has_policy = false;
+  std::optional<c10::Device> device;  // Of its latest step that no model or option has given one.
 
   ModelBytes model;
   std::int64_t logits_bytes = 0;  // Of the latest call of an output head whose loss is not split.

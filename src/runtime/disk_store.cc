@@ -44,6 +44,7 @@ class DiskStore final : public TensorStore {
         }) {}
 
   [[nodiscard]] Tier tier() const override { return file_->tier(); }
+  [[nodiscard]] std::shared_ptr<platform::SpillFile> file() const override { return file_; }
 
   [[nodiscard]] std::unique_ptr<StoredBytes> write(const c10::Storage& source) override {
     return std::make_unique<DiskBytes>(file_, source);

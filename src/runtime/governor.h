@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <optional>
 
 #include "runtime/op_table.h"
@@ -30,6 +31,16 @@ class Governor {
     std::int64_t workspace_bytes = 0;
     double stalled_seconds = 0;              // Of the kernel's time, spent making room.
     std::optional<std::int64_t> used_bytes;  // Where it was worth measuring.
+    double seconds = 0;
+  };
+
+  // An op about to run, with its arguments on top of the stack.
+  struct Launch {
+    const OpInfo& info;
+    const c10::OperatorHandle& op;
+    c10::DispatchKeySet keys;
+    c10::Stack& stack;
+    std::unique_lock<std::recursive_mutex>& lock;  // To be released while the kernel runs.
   };
 
   struct Peak {
@@ -53,6 +64,15 @@ class Governor {
   // Called with a parameter's storage before it is read, which may be mapped from a file but not yet resident.
   virtual void load(const c10::Storage& storage) = 0;
 
+  // For a device that queues its work, and whose allocator cannot call back. If run_op() returns something, it has run
+  // the op, in the place of before_op(), the kernel and after_op().
+  virtual std::optional<Use> run_op(const Launch& /*launch*/) { return std::nullopt; }
+  virtual void configure(step::StepSettings& /*settings*/) {}
+  // The device's time for all ops so far.
+  [[nodiscard]] virtual double queued_seconds() const { return 0; }
+  // After an allocation outside any recorded op has failed: refuses if the limit was the cause.
+  virtual void explain_out_of_memory() {}
+
   // What a plan may use of a budget.
   [[nodiscard]] virtual std::int64_t plannable_bytes(std::int64_t budget_bytes) const = 0;
   [[nodiscard]] virtual std::int64_t room_bytes() const = 0;
@@ -66,5 +86,6 @@ class Governor {
 };
 
 [[nodiscard]] std::unique_ptr<Governor> make_cpu_governor(step::Keeper& keeper);
+[[nodiscard]] std::unique_ptr<Governor> make_accelerator_governor(step::Keeper& keeper, c10::Device device);
 
 }  // namespace lowtide::runtime

@@ -4,6 +4,7 @@
 #include <c10/core/AutogradState.h>
 #include <c10/util/ScopeExit.h>
 
+#include "runtime/accelerator.h"
 #include "runtime/recorder.h"
 #include "runtime/thread_state.h"
 
@@ -19,6 +20,12 @@ namespace {
 
 constexpr std::array precision_ops{at::Float32Op::MATMUL, at::Float32Op::CONV};
 
+constexpr std::array attention_switches{
+    std::pair{&at::Context::userEnabledFlashSDP, &at::Context::setSDPUseFlash},
+    std::pair{&at::Context::userEnabledMemEfficientSDP, &at::Context::setSDPUseMemEfficient},
+    std::pair{&at::Context::userEnabledCuDNNSDP, &at::Context::setSDPUseCuDNN},
+    std::pair{&at::Context::userEnabledMathSDP, &at::Context::setSDPUseMath}};
+
 at::Float32Backend precision_backend(c10::Device device) {
   return device.is_cpu() ? at::Float32Backend::MKLDNN : at::Float32Backend::CUDA;
 }
@@ -31,6 +38,7 @@ KernelState::KernelState(c10::Device device, bool random)
     : device_(device), keys_(c10::impl::tls_local_dispatch_key_set()), switches_(read_switches()) {
   // Dispatch modes and function transforms have had their turn, and may be gone by the time of a replay.
   keys_.included_ = keys_.included_ & c10::default_included_set.add(recorder_key);
+  if (!device.is_cpu()) stream_ = Accelerator::of(device).current_stream();
   if (!random) return;
   generators_.push_back(default_generator(device).clone());
   if (!device.is_cpu()) generators_.push_back(default_generator(c10::kCPU).clone());
@@ -48,6 +56,9 @@ KernelState::Switches KernelState::read_switches() const {
   for (std::size_t i = 0; i < precision_ops.size(); ++i) {
     switches.precisions[i] = context.float32Precision(precision_backend(device_), precision_ops[i]);
   }
+  for (std::size_t i = 0; !device_.is_cpu() && i < attention_switches.size(); ++i) {
+    switches.attention_kernels[i] = (context.*attention_switches[i].first)();
+  }
   return switches;
 }
 
@@ -61,6 +72,10 @@ void KernelState::set_switches(const Switches& wanted) const {
   for (std::size_t i = 0; i < precision_ops.size(); ++i) {
     if (now.precisions[i] == wanted.precisions[i]) continue;
     context.setFloat32Precision(precision_backend(device_), precision_ops[i], wanted.precisions[i]);
+  }
+  for (std::size_t i = 0; i < attention_switches.size(); ++i) {
+    const bool on = wanted.attention_kernels[i];
+    if (now.attention_kernels[i] != on) (context.*attention_switches[i].second)(on);
   }
   c10::AutogradState::get_tls_state().set_grad_mode(wanted.grad_mode);
   c10::AutogradState::get_tls_state().set_fw_grad_mode(wanted.forward_grad_mode);
@@ -84,7 +99,8 @@ void KernelState::run(const std::function<void()>& work) const {
     states.push_back(generator.get_state());
     generator.set_state(recorded.get_state());
   }
-  work();
+  if (!stream_) return work();
+  Accelerator::of(device_).run_on(*stream_, work);
 }
 
 }  // namespace lowtide::runtime

@@ -6,6 +6,7 @@
 
 #include <array>
 #include <functional>
+#include <optional>
 #include <vector>
 
 namespace lowtide::runtime {
@@ -26,6 +27,7 @@ class KernelState {
     bool forward_grad_mode = false;
     bool mkldnn = false;
     bool cudnn = false;
+    std::array<bool, 4> attention_kernels{};
     at::ScalarType autocast_type = at::kFloat;
     std::array<at::Float32Precision, 2> precisions{};
   };
@@ -34,6 +36,7 @@ class KernelState {
   void set_switches(const Switches& wanted) const;
 
   c10::Device device_;
+  std::optional<c10::Stream> stream_;
   c10::impl::LocalDispatchKeySet keys_;
   Switches switches_;
   std::vector<at::Generator> generators_;

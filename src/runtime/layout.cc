@@ -1,9 +1,6 @@
 #include "runtime/layout.h"
 
 #include <ATen/ops/empty.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
-
-#include "runtime/thread_state.h"
 
 namespace lowtide::runtime {
 namespace {
@@ -12,15 +9,6 @@ at::Tensor tensor_on(c10::Storage storage, caffe2::TypeMeta dtype) {
   const c10::DispatchKeySet keys(c10::computeDispatchKey(std::nullopt, c10::kStrided, storage.device()));
   return at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, dtype);
 }
-
-// Hides the runtime's own ops from the recorder, from autograd and from the user's dispatch modes.
-class Unseen {
-  Busy busy_;
-  c10::impl::ForceDispatchKeyGuard keys_{
-      c10::impl::tls_local_dispatch_key_set().included_ &
-          c10::default_included_set.add(c10::DispatchKey::CustomRNGKeyId),
-      c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView};
-};
 
 }  // namespace
 
@@ -73,6 +61,10 @@ at::Tensor byte_view(c10::Storage storage) {
   at::Tensor tensor = tensor_on(std::move(storage), caffe2::TypeMeta::Make<std::uint8_t>());
   tensor.unsafeGetTensorImpl()->set_sizes_contiguous({bytes});
   return tensor;
+}
+
+at::Tensor borrow_bytes(const void* data, std::size_t bytes, c10::Device device) {
+  return byte_view({c10::Storage::use_byte_size_t(), bytes, c10::DataPtr(const_cast<void*>(data), device)});
 }
 
 void copy_bytes(const c10::Storage& source, const c10::Storage& target) {

@@ -1,7 +1,10 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/DimVector.h>
+
+#include "runtime/thread_state.h"
 
 namespace lowtide::runtime {
 
@@ -32,6 +35,15 @@ class Layout {
   bool requires_grad_;
 };
 
+// Hides the runtime's own ops from the recorder, from autograd and from the user's dispatch modes.
+class Unseen {
+  Busy busy_;
+  c10::impl::ForceDispatchKeyGuard keys_{
+      c10::impl::tls_local_dispatch_key_set().included_ &
+          c10::default_included_set.add(c10::DispatchKey::CustomRNGKeyId),
+      c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView};
+};
+
 // Uninitialised memory, and a copy of a storage. Neither is recorded.
 [[nodiscard]] c10::Storage new_storage(std::size_t bytes, c10::Device device);
 [[nodiscard]] c10::Storage copy_storage(const c10::Storage& source);
@@ -39,5 +51,7 @@ void copy_bytes(const c10::Storage& source, const c10::Storage& target);
 
 // A storage as a tensor of bytes.
 [[nodiscard]] at::Tensor byte_view(c10::Storage storage);
+// The same for memory that the caller keeps alive. Using it fires no tripwire.
+[[nodiscard]] at::Tensor borrow_bytes(const void* data, std::size_t bytes, c10::Device device);
 
 }  // namespace lowtide::runtime

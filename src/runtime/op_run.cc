@@ -58,25 +58,29 @@ class OpRun {
     if (forward() && can_replay()) make_recipe();
     announce_writes();
     Governor* governor = runtime_.governor();
-    if (governor) governor->before_op(info_, operand_bytes_);
-
-    lock_.unlock();
-    const step::Stopwatch watch;
-    op_.redispatchBoxed(keys_, &stack_);
-    const double seconds = watch.seconds();
-    lock_.lock();
-
-    const Governor::Use use = governor ? governor->after_op(info_, operand_bytes_) : Governor::Use{};
+    const auto queued = governor ? governor->run_op({info_, op_, keys_, stack_, lock_}) : std::nullopt;
+    const Governor::Use use = queued ? *queued : run_kernel(governor);
     if (!phase_) return;
     find_results();
-    keeper_.end_op({info_.name, *phase_, std::max(seconds - use.stalled_seconds, 0.0), use.workspace_bytes}, reads_,
-                   outputs_, recipe_);
+    keeper_.end_op({info_.name, *phase_, use.seconds, use.workspace_bytes}, reads_, outputs_, recipe_);
     if (use.used_bytes) keeper_.sample(*use.used_bytes);
   }
 
  private:
   [[nodiscard]] bool forward() const { return phase_ == Keeper::Phase::forward; }
   [[nodiscard]] c10::ArrayRef<c10::IValue> values() const { return c10::ArrayRef(stack_).slice(first_); }
+
+  Governor::Use run_kernel(Governor* governor) {
+    if (governor) governor->before_op(info_, operand_bytes_);
+    lock_.unlock();
+    const step::Stopwatch watch;
+    op_.redispatchBoxed(keys_, &stack_);
+    const double seconds = watch.seconds();
+    lock_.lock();
+    Governor::Use use = governor ? governor->after_op(info_, operand_bytes_) : Governor::Use{};
+    use.seconds = std::max(seconds - use.stalled_seconds, 0.0);
+    return use;
+  }
 
   void find_operands() {
     const bool training = !info_.training_argument || values()[*info_.training_argument].toBool();

@@ -54,7 +54,9 @@ struct Quirks {
       "zeros_like");
   NameSet unmarked_views = words("_unsafe_view unsafe_split unsafe_split_with_sizes is_pinned is_same_size is_set_to");
   NameSet greedy = words("convolution convolution_backward mkldnn_rnn_layer mkldnn_rnn_layer_backward");
-  NameSet unstable = words("mkldnn_rnn_layer _ctc_loss");
+  NameSet unstable = words(
+      "mkldnn_rnn_layer _ctc_loss cudnn_batch_norm _scaled_dot_product_cudnn_attention "
+      "_scaled_dot_product_efficient_attention _scaled_dot_product_flash_attention");
   NameSet racing = words("index_put index_put_ _index_put_impl_ _unsafe_index_put put put_");
   // Inner ops of these do not show what they do to their operands.
   NameSet communicating = words("c10d _c10d_functional c10d_functional fsdp");

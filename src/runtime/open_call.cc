@@ -107,6 +107,7 @@ class CallRecipe final : public TensorRecipe {
 
 OpenCall::OpenCall(std::int64_t block, const std::vector<at::Tensor>& arguments, const std::vector<at::Tensor>& state) {
   Runtime& runtime = Runtime::get();
+  if (const Governor* governor = runtime.governor()) queued_seconds_ = governor->queued_seconds();
   repeatable_ = !arguments.empty() && std::ranges::all_of(arguments, is_plain);
   recipe_ = std::make_shared<CallRecipe>(block, repeatable_ ? arguments[0].device() : c10::Device(c10::kCPU));
   std::vector<StorageValue*> values;
@@ -165,7 +166,8 @@ bool OpenCall::finish(const std::vector<at::Tensor>& results, Repeat repeat) {
   }
   repeatable_ = repeatable_ && !recipe_->reads_foreign_memory();
   for (const auto& [version, before] : versions_) repeatable_ &= version.current_version() == before;
-  recipe_->seconds = watch_.seconds();
+  const Governor* governor = Runtime::get().governor();
+  recipe_->seconds = std::max(watch_.seconds(), governor ? governor->queued_seconds() - queued_seconds_ : 0);
   recipe_->name = this_thread().module.empty() ? step::Symbol("a checkpointed function") : this_thread().module;
   recipe_->save_count = call_.saves.size();
   recipe_->places = Runtime::get().keeper().end_call(call_, recipe_->name, repeatable_ && repeat);

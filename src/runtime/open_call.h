@@ -41,6 +41,7 @@ class OpenCall {
   std::shared_ptr<CallRecipe> recipe_;
   step::Call call_;
   step::Stopwatch watch_;
+  double queued_seconds_ = 0;
   std::vector<std::pair<c10::VariableVersion, std::uint32_t>> versions_;
   bool repeatable_ = true;
 };

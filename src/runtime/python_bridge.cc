@@ -8,6 +8,7 @@
 
 #include "policy/support.h"
 #include "report/json.h"
+#include "runtime/accelerator.h"
 #include "runtime/open_call.h"
 #include "runtime/pool_allocator.h"
 #include "runtime/recorder.h"
@@ -37,6 +38,10 @@ void raise_in_python(const BudgetError& error) {
     texts.push_back(part.name);
   }
   call_python("budget_error", std::move(numbers), std::move(texts));
+}
+
+bool cap_in_python(c10::Device device, std::optional<std::int64_t> cap_bytes) {
+  return !call_python("cap", {cap_bytes.value_or(-1)}, {device.str()})[0].toStringRef().empty();
 }
 
 // Runs `work` under the runtime's lock, and turns bad input into a ValueError. In a forked child it does nothing.
@@ -163,7 +168,9 @@ bool end_call(RuntimeRef /*self*/, const Tensors& results, std::int64_t repeat) 
     const std::unique_ptr<OpenCall> call(std::exchange(this_thread().call, nullptr));
     if (!call || repeat < 0) return false;
     return call->finish(results, [function = std::make_shared<PythonObject>(repeat)](Tensors arguments) {
-      return call_python("repeat", {function->number()}, {}, std::move(arguments))[1].toTensorVector();
+      const c10::Stack answer = call_python("repeat", {function->number()}, {}, std::move(arguments));
+      TORCH_CHECK_WITH(OutOfMemoryError, answer[0].toStringRef().empty(), answer[0].toStringRef());
+      return answer[1].toTensorVector();
     });
   });
 }
@@ -186,6 +193,12 @@ void bind_passes(torch::class_<PyRuntime>& runtime) {
            [](RuntimeRef, const Tensors& tensors) {
              locked([&](Runtime& r) {
                for (const at::Tensor& tensor : tensors) r.exclude(tensor);
+             });
+           })
+      .def("explain_out_of_memory",
+           [](RuntimeRef) {
+             locked([](Runtime& r) {
+               if (r.governor()) r.governor()->explain_out_of_memory();
              });
            })
       .def("begin_call", &begin_call)
@@ -224,7 +237,10 @@ TORCH_LIBRARY(lowtide, library) {
            [](ScopeRef self) { return locked([&](Runtime& /*r*/) { return self->scope->take_warning(); }); });
   bind_account(library);
   torch::class_<PyRuntime> runtime = library.class_<PyRuntime>("Runtime");
-  runtime.def(torch::init<>()).def("connect", [](RuntimeRef) { Runtime::get().raise = raise_in_python; });
+  runtime.def(torch::init<>()).def("connect", [](RuntimeRef) {
+    Runtime::get().raise = raise_in_python;
+    Accelerator::cap_setter() = cap_in_python;
+  });
   bind_passes(runtime);
   bind_probes(runtime);
 }

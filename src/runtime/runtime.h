@@ -69,6 +69,9 @@ class Runtime {
   void end_update();
   [[nodiscard]] Report report(const AccountPtr& account);
 
+  // Moves a step whose device was a guess to that of its first saved tensor (runtime_device.cc).
+  void settle_device(c10::Device device);
+
   // What the calling thread's next op is part of. Empty if it is no part of a step's graph.
   [[nodiscard]] std::optional<step::Keeper::Phase> phase();
   // Whether the budget applies at this moment.
@@ -88,6 +91,8 @@ class Runtime {
   static void on_pointer(c10::StorageImpl* storage);
   void update_watching();
 
+  [[nodiscard]] c10::Device guess_device(const Account& account);
+  [[nodiscard]] step::StepSettings step_settings();
   void open_step(c10::Device device);
   void close_step(bool failed);
   void govern();
@@ -116,6 +121,7 @@ class Runtime {
   std::vector<AccountPtr> members_;
   Governor* governor_ = nullptr;
   c10::Device device_ = c10::kCPU;
+  bool device_guessed_ = false;
   std::unordered_set<const c10::StorageImpl*> state_;
   std::int64_t met_parameter_bytes_ = 0;
   step::Stopwatch watch_;

@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "lowtide/bytes.h"
+#include "runtime/accelerator.h"
 #include "runtime/autograd.h"
 #include "runtime/layout.h"
 #include "runtime/pool_allocator.h"
@@ -38,12 +39,10 @@ void measure_model(const std::vector<at::Tensor>& state, c10::Device device, Mod
 }  // namespace
 
 Governor& Runtime::governor_for(c10::Device device) {
+  device = Accelerator::with_index(device);
   std::unique_ptr<Governor>& governor = governors_[{static_cast<int>(device.type()), device.index()}];
   if (governor) return *governor;
-  if (!device.is_cpu()) {
-    throw std::invalid_argument("lowtide has no memory budgets for the device " + device.str() + ". Use the CPU.");
-  }
-  governor = make_cpu_governor(keeper_);
+  governor = device.is_cpu() ? make_cpu_governor(keeper_) : make_accelerator_governor(keeper_, device);
   return *governor;
 }
 
@@ -88,7 +87,13 @@ void Runtime::join_step(const AccountPtr& account, const std::vector<at::Tensor>
                         std::optional<c10::Device> device) {
   if (in_step(account)) return;
   switch_recorder_on();
-  if (!device) device = open_ && state.empty() ? device_ : main_device(state);
+  if (!device && !state.empty()) device = main_device(state);
+  if (device) {
+    device = Accelerator::with_index(*device);
+    settle_device(*device);
+  } else {
+    device = open_ ? device_ : guess_device(*account);
+  }
   if (open_ && *device != device_) {
     throw std::invalid_argument("A step on " + device->str() + " cannot begin while one on " + device_.str() +
                                 " is open. Finish that step's backward pass first, or use one process per device.");
@@ -105,15 +110,10 @@ void Runtime::join_step(const AccountPtr& account, const std::vector<at::Tensor>
     if (is_plain(tensor)) state_.insert(tensor.storage().unsafeGetStorageImpl());
   }
 
-  step::StepSettings settings{.room_bytes = [&governor] { return governor.room_bytes(); }};
-  if (const Account* tight = tightest()) settings.budget_bytes = governor.plannable_bytes(*tight->budget_bytes);
-  for (const AccountPtr& member : members_) {
-    if (!settings.store) settings.store = governor.store(member->disk, member->host_budget_bytes);
-  }
   if (members_.size() == 1) {
-    keeper_.open_step(std::move(settings));
+    keeper_.open_step(step_settings());
   } else {
-    keeper_.change_settings(std::move(settings));
+    keeper_.change_settings(step_settings());
   }
   govern();
   ++forwards_;  // For the budget to apply.
@@ -124,6 +124,17 @@ void Runtime::join_step(const AccountPtr& account, const std::vector<at::Tensor>
     throw;
   }
   --forwards_;
+}
+
+step::StepSettings Runtime::step_settings() {
+  Governor& governor = *governor_;
+  step::StepSettings settings{.room_bytes = [&governor] { return governor.room_bytes(); }};
+  if (const Account* tight = tightest()) settings.budget_bytes = governor.plannable_bytes(*tight->budget_bytes);
+  for (const AccountPtr& member : members_) {
+    if (!settings.store) settings.store = governor.store(member->disk, member->host_budget_bytes);
+  }
+  governor.configure(settings);
+  return settings;
 }
 
 void Runtime::open_step(c10::Device device) {
@@ -172,6 +183,7 @@ std::shared_ptr<StepSummary> Runtime::summarize(step::StepRecord record) {
 }
 
 Report Runtime::report(const AccountPtr& account) {
+  check_fingerprints(true);
   if (!in_step(account)) return make_report(*account, account->latest.get());
   if (backward_ == -1) keeper_.tidy(true);
   return make_report(*account, summarize(keeper_.snapshot()).get());
@@ -201,9 +213,8 @@ void Runtime::leave_forward(bool failed) {
 
 void Runtime::enter_region(const Scope& scope) {
   ThreadState& thread = this_thread();
-  thread.region = std::make_shared<step::Region>(step::Region{scope.policy, thread.region,
-                                                              open_ ? governor_->store(scope.disk, 0) : scope.disk,
-                                                              scope.names_seen, keeper_.ledger().next_serial()});
+  thread.region = std::make_shared<step::Region>(
+      step::Region{scope.policy, thread.region, scope.disk, scope.names_seen, keeper_.ledger().next_serial()});
 }
 
 void Runtime::leave_region(bool failed) {

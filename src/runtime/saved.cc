@@ -23,6 +23,7 @@ Saved::Saved(const at::Tensor& tensor)
     return;
   }
   const Runtime::Lock lock = runtime.lock();
+  if (tensor.dim() > 0) runtime.settle_device(tensor.device());
   StorageValue* known = StorageValue::find(tensor);
   StorageValue& value = known ? *known : runtime.meet(tensor);
   if (!has_tripwire && !tensor.storage().resizable()) runtime.keeper().ledger().cut(value);

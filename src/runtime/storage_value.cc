@@ -4,6 +4,7 @@
 
 #include "base/checksum.h"
 #include "platform/page_pool.h"
+#include "runtime/accelerator.h"
 #include "runtime/layout.h"
 
 namespace lowtide::runtime {
@@ -29,10 +30,7 @@ bool set_tripwire([[maybe_unused]] Storage& storage, [[maybe_unused]] bool on, [
 }
 
 std::uint64_t checksum_of(const c10::Storage& storage, std::size_t offset, std::size_t bytes) {
-  if (storage.device().is_cpu()) return checksum(static_cast<const char*>(storage.data()) + offset, bytes);
-  const c10::Storage copy = new_storage(storage.nbytes(), c10::kCPU);
-  copy_bytes(storage, copy);
-  return checksum_of(copy, offset, bytes);
+  return checksum(static_cast<const char*>(storage.data()) + offset, bytes);
 }
 
 }  // namespace
@@ -45,6 +43,7 @@ std::int64_t footprint(const c10::Storage& storage) {
 StorageValue::StorageValue(const c10::Storage& storage)
     : weak_(storage.getWeakStorageImpl()), device_(storage.device()), storage_bytes_(storage.nbytes()) {
   bytes = footprint(storage);
+  if (!device_.is_cpu() && this_thread().forward_depth > 0) Accelerator::of(device_).streams().all();
 }
 
 StorageValue::~StorageValue() { unclaim(); }
@@ -80,17 +79,26 @@ void StorageValue::point_at(c10::Storage storage) {
   escaped = false;
 }
 
+std::string StorageValue::mismatch(const char* what) const {
+  return "lowtide recomputed an activation" + (label.module.empty() ? "" : " of " + label.module.text()) +
+         (label.op.empty() ? "" : " (" + label.op.text() + ")") + " and got other " + what +
+         " than in the forward pass, so the gradients would be wrong. Either the code is not deterministic, or a "
+         "tensor was changed through a raw pointer. Keep it with a policy, or give offload_dir and offload it.";
+}
+
 void StorageValue::adopt(c10::Storage storage) {
   const bool same_size = storage.nbytes() == storage_bytes_;
   if (!same_size || (expected_ && checksum_of(storage, saved_offset_, saved_bytes_) != *expected_)) {
-    throw std::runtime_error(
-        "lowtide recomputed an activation" + (label.module.empty() ? "" : " of " + label.module.text()) +
-        (label.op.empty() ? "" : " (" + label.op.text() + ")") + " and got other " + (same_size ? "values" : "sizes") +
-        " than in the forward pass, so the gradients would be wrong. Either the code is not deterministic, or a "
-        "tensor was changed through a raw pointer. Keep it with a policy, or give offload_dir and offload it.");
+    throw std::runtime_error(mismatch(same_size ? "values" : "sizes"));
+  }
+  if (fingerprint_) {
+    fingerprint_->expect(storage, mismatch("values") + " On a GPU this is noticed late: the last update may be wrong.");
+    // A call is checked only the first time, and trusted from then on.
+    if (recipe->whole_call) check_fingerprints(true);
   }
   // A result that is a view of something known, such as an input, needs memory of its own.
   point_at(find(storage.unsafeGetStorageImpl()) ? copy_storage(storage) : std::move(storage));
+  if (!device_.is_cpu()) Accelerator::of(device_).share(strong_);
   claim();
   arm();
 }
@@ -130,6 +138,7 @@ void StorageValue::note_saved_part(const at::Tensor& tensor) {
   saved_offset_ = tensor.storage_offset() * tensor.itemsize();
   saved_bytes_ = tensor.nbytes();
   expected_.reset();
+  fingerprint_.reset();
 }
 
 bool StorageValue::shared() const { return weak_.use_count() > (strong_ ? 1U : 0U); }
@@ -138,7 +147,11 @@ void StorageValue::hold(bool strongly) { strong_ = strongly ? c10::Storage(weak_
 
 void StorageValue::forget(bool for_replay) {
   if (for_replay && strong_ && recipe && !unstable && !expected_ && static_cast<TensorRecipe&>(*recipe).doubted()) {
-    expected_ = checksum_of(strong_, saved_offset_, saved_bytes_);
+    if (device_.is_cpu()) {
+      expected_ = checksum_of(strong_, saved_offset_, saved_bytes_);
+    } else if (!fingerprint_ && saved_bytes_ > 0) {
+      fingerprint_ = Fingerprint::of(strong_, saved_offset_, saved_bytes_);
+    }
   }
   unclaim();
   strong_ = {};
@@ -150,7 +163,14 @@ void StorageValue::duplicate() {
   point_at(copy_storage(storage()));
 }
 
-void StorageValue::start_write(step::Store& store) { stored_ = static_cast<TensorStore&>(store).write(strong_); }
+std::shared_ptr<step::Store> StorageValue::own_store() const {
+  return device_.is_cpu() ? nullptr : Accelerator::of(device_).store(nullptr);
+}
+
+void StorageValue::start_write(step::Store& store) {
+  auto& target = static_cast<TensorStore&>(store);
+  stored_ = device_.is_cpu() ? target.write(strong_) : Accelerator::of(device_).write(strong_, target);
+}
 
 void StorageValue::start_read() {
   point_at(new_storage(storage_bytes_, device_));

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 
+#include "runtime/fingerprint.h"
 #include "runtime/store.h"
 #include "step/ledger.h"
 
@@ -40,6 +41,7 @@ class StorageValue final : public step::LiveValue {
   static void on_pointer(void (*callback)(c10::StorageImpl*));
 
   void claim();
+  [[nodiscard]] c10::Device device() const { return device_; }
   // Requires that it is resident.
   [[nodiscard]] c10::Storage storage() const;
   // Whether the framework's tensors on `original` still see this value.
@@ -50,7 +52,10 @@ class StorageValue final : public step::LiveValue {
   // After an op that may have resized the storage.
   void refresh_size(step::Ledger& ledger);
   // Before the bytes change, for a value that goes on standing for the storage.
-  void unseal() { seal_ = expected_ = std::nullopt; }
+  void unseal() {
+    seal_ = expected_ = std::nullopt;
+    fingerprint_.reset();
+  }
 
   // The tripwire is off while a recorded op uses the storage.
   void arm();
@@ -66,6 +71,7 @@ class StorageValue final : public step::LiveValue {
   void hold(bool strongly) override;
   void forget(bool for_replay) override;
   void duplicate() override;
+  [[nodiscard]] std::shared_ptr<step::Store> own_store() const override;
   void start_write(step::Store& store) override;
   void start_read() override;
   [[nodiscard]] bool copy_done() const override { return stored_->done(); }
@@ -81,6 +87,7 @@ class StorageValue final : public step::LiveValue {
  private:
   void point_at(c10::Storage storage);
   void unclaim();
+  [[nodiscard]] std::string mismatch(const char* what) const;
 
   c10::weak_intrusive_ptr<c10::StorageImpl> weak_;
   c10::Storage strong_;
@@ -89,6 +96,7 @@ class StorageValue final : public step::LiveValue {
   std::unique_ptr<StoredBytes> stored_;  // After strong_, so that a copy ends before its memory is freed.
   std::optional<std::uint64_t> seal_;
   std::optional<std::uint64_t> expected_;
+  std::optional<Fingerprint> fingerprint_;  // In its place, on an accelerator.
   std::size_t saved_offset_ = 0;
   std::size_t saved_bytes_ = 0;
   bool claimed_ = false;

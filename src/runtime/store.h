@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <memory>
 
+#include "platform/spill_file.h"
 #include "step/live_value.h"
 
 namespace lowtide::runtime {
@@ -23,6 +24,8 @@ class TensorStore : public step::Store {
  public:
   // The caller keeps `source` alive and unchanged until the write is done.
   [[nodiscard]] virtual std::unique_ptr<StoredBytes> write(const c10::Storage& source) = 0;
+  // For what overflows an accelerator's pinned memory. May be null.
+  [[nodiscard]] virtual std::shared_ptr<platform::SpillFile> file() const = 0;
 };
 
 // For storages in the CPU's memory. Callers that name one folder share a store. Throws std::invalid_argument for an

@@ -104,7 +104,8 @@ std::optional<Victim> weigh(Ledger& ledger, LiveValue& value, const Outlook& out
     offload = read_seconds(value, outlook) + write_seconds(value, outlook) / 4;
   } else {
     if (value.recipe && value.placement != Placement::offload) keep_away = neighbourhood_seconds(ledger, value);
-    if (outlook.tier && !(value.recipe && value.placement == Placement::remat)) {
+    const bool has_room = outlook.tier && outlook.stored_bytes + value.bytes <= outlook.tier->capacity_bytes;
+    if (has_room && !(value.recipe && value.placement == Placement::remat)) {
       offload = read_seconds(value, outlook) + write_seconds(value, outlook);
     }
   }

@@ -11,7 +11,8 @@ namespace lowtide::step {
 struct Outlook {
   std::int64_t cursor = 0;  // The clock of the forward op that is running, or being differentiated.
   std::int64_t backward = Ledger::no_backward;
-  std::optional<Tier> tier;  // Where values may be written.
+  std::optional<Tier> tier;       // Where values may be written.
+  std::int64_t stored_bytes = 0;  // Of its capacity.
 };
 
 struct Victim {

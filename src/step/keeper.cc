@@ -42,7 +42,7 @@ StepRecord Keeper::close_step(bool completed) {
   std::shared_ptr<const Trace> trace = std::move(trace_);
   StepRecord record = snapshot();
   record.trace = std::move(trace);
-  if (completed && pressed_ && planning_ && record.trace && settings_.budget_bytes) {
+  if (completed && pressed_ && planning_ && settings_.times_known && record.trace && settings_.budget_bytes) {
     plans_.consider({record.trace, *settings_.budget_bytes, record.tier, record.recompute_seconds + record.wait_seconds,
                      unplanned_bytes_});
   }

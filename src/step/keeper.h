@@ -23,6 +23,10 @@ struct StepSettings {
   std::shared_ptr<Store> store;
   // How much more may be allocated before something must be evicted.
   std::function<std::int64_t()> room_bytes;
+  // For a device that queues its work and whose allocator cannot evict: runs `work`, which allocates about so many
+  // bytes and may be started over.
+  std::function<void(std::int64_t bytes, const std::function<void()>& work)> with_room;
+  bool times_known = true;  // Whether the ops' seconds are good enough to plan by.
 };
 
 struct StepRecord {
@@ -126,6 +130,7 @@ class Keeper {
   void let_go(LiveValue& value);
   void drop(LiveValue& value);
   void start_write(LiveValue& value);
+  void limit_queued_writes(std::int64_t latest_bytes);
   std::int64_t evict(std::int64_t bytes, Reach reach);
   void evict_ranked(const std::vector<Victim>& victims, std::int64_t bytes, Reach reach);
   [[nodiscard]] Outlook outlook() const;
@@ -133,6 +138,8 @@ class Keeper {
   // keeper_restore.cc
   void restore(LiveValue& target, bool planned);
   void rerun(Recipe& recipe);
+  void run_queued(Recipe& recipe);
+  void start_read(LiveValue& value);
   void fetch(LiveValue& value);
   bool prefetch(LiveValue& value);
   void prefetch_by_rule();

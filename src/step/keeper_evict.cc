@@ -141,12 +141,15 @@ void Keeper::start_write(LiveValue& value) {
   if (value.copy != Copy::none || !value.counts || !transfers_.failure().empty()) return;
   std::shared_ptr<Store> store = region_store(value);
   if (!store) store = settings_.store;
+  const std::shared_ptr<Store> own = value.own_store();
+  if (!store) store = own;
   if (!store) {
     throw std::invalid_argument("The policy offloads an output of " + value.label.op.text() +
                                 ". On a CPU that means writing to disk, so it needs offload_dir.");
   }
   transfers_.start_write(value, store);
   if (in_trace(value)) trace_->log(PlanStep::Kind::offload, value.traced_value);
+  if (value.placement && own) return limit_queued_writes(value.bytes);
   // Without a budget nothing else would stop the forward pass from running ahead of the disk.
   if (value.placement && transfers_.writing_bytes() > most_writing_by_policy + value.bytes) {
     transfers_.finish(value);
@@ -154,9 +157,19 @@ void Keeper::start_write(LiveValue& value) {
   }
 }
 
+// The host is so far ahead of such a device that it seldom sees a write finish. Waiting for the latest would stall it.
+void Keeper::limit_queued_writes(std::int64_t latest_bytes) {
+  while (transfers_.writing_bytes() > std::max(most_writing_by_policy, 4 * latest_bytes) + latest_bytes) {
+    LiveValue& oldest = *transfers_.writing().front();
+    transfers_.finish(oldest);
+    if (oldest.spare) let_go(oldest);
+  }
+}
+
 Outlook Keeper::outlook() const {
   Outlook outlook{.cursor = cursor_, .backward = in_backward_ ? backward_ : Ledger::no_backward};
   if (settings_.store && transfers_.failure().empty()) outlook.tier = settings_.store->tier();
+  outlook.stored_bytes = transfers_.stored_bytes();
   return outlook;
 }
 
@@ -201,7 +214,7 @@ void Keeper::evict_ranked(const std::vector<Victim>& victims, std::int64_t bytes
     LiveValue& value = *victims[next].value;
     if (reach == Reach::spare && !value.spare) continue;
     if (reach == Reach::cheap && !value.replaceable() && !victims[next].write) continue;
-    if (now.tier && transfers_.stored_bytes() + value.bytes > now.tier->capacity_bytes) now.tier.reset();
+    now.stored_bytes = transfers_.stored_bytes();
     // Evicting its neighbours may have made it dearer than others further down.
     const std::optional<Victim> victim = weigh(ledger_, value, now);
     if (!victim) continue;

@@ -98,8 +98,12 @@ void Keeper::restore(LiveValue& target, bool planned) {
 void Keeper::rerun(Recipe& recipe) {
   const double waited = transfers_.wait_seconds();
   const Stopwatch watch;
-  recipe.run();
-  recompute_seconds_ += watch.seconds() - (transfers_.wait_seconds() - waited);
+  if (settings_.with_room) {
+    run_queued(recipe);
+  } else {
+    recipe.run();
+    recompute_seconds_ += watch.seconds() - (transfers_.wait_seconds() - waited);
+  }
   for (LiveValue* output : recipe.outputs) {
     if (!output || !output->missing()) continue;
     transfers_.note_present(*output);
@@ -107,6 +111,18 @@ void Keeper::rerun(Recipe& recipe) {
     output->spare = false;
   }
   if (trace_ && recipe.traced_step == step_) trace_->log(PlanStep::Kind::run, recipe.traced_op);
+}
+
+void Keeper::run_queued(Recipe& recipe) {
+  std::int64_t bytes = 0;
+  for (const LiveValue* output : recipe.outputs) bytes += output && output->counts ? output->bytes : 0;
+  settings_.with_room(recipe.whole_call ? bytes + bytes / 2 : bytes, [&] { recipe.run(); });
+  recompute_seconds_ += recipe.seconds;
+}
+
+void Keeper::start_read(LiveValue& value) {
+  if (!settings_.with_room) return transfers_.start_read(value);
+  settings_.with_room(value.bytes, [&] { transfers_.start_read(value); });
 }
 
 // Decides about a value that was brought back only on the way to another.
@@ -122,7 +138,7 @@ void Keeper::retire(LiveValue& value, const LiveValue& target) {
 void Keeper::fetch(LiveValue& value) {
   if (value.resident) return;
   if (value.copy == Copy::stored) {
-    transfers_.start_read(value);
+    start_read(value);
     if (in_trace(value)) trace_->log(PlanStep::Kind::prefetch, value.traced_value);
   }
   transfers_.finish(value);
@@ -137,7 +153,7 @@ bool Keeper::prefetch(LiveValue& value) {
     const std::int64_t lacking = value.bytes - settings_.room_bytes();
     if (lacking > 0 && (!guided() || evict(lacking, Reach::spare) < lacking)) return false;
   }
-  transfers_.start_read(value);
+  start_read(value);
   value.spare = false;
   if (in_trace(value)) trace_->log(PlanStep::Kind::prefetch, value.traced_value);
   return true;

@@ -66,6 +66,9 @@ class LiveValue {
   // Moves to a private copy of the bytes.
   virtual void duplicate() = 0;
 
+  // Where it goes if neither its region nor the step names a store. A value that has one lies on a device that works
+  // behind the host's back, so that finish_copy() holds up that device and not the caller.
+  [[nodiscard]] virtual std::shared_ptr<Store> own_store() const { return nullptr; }
   virtual void start_write(Store& store) = 0;
   virtual void start_read() = 0;
   [[nodiscard]] virtual bool copy_done() const = 0;

@@ -35,6 +35,7 @@ class Transfers {
 
   [[nodiscard]] const Stored& absent() const { return absent_; }
   [[nodiscard]] const std::vector<LiveValue*>& reading() const { return reading_; }
+  [[nodiscard]] const std::vector<LiveValue*>& writing() const { return writing_; }  // Oldest first.
   [[nodiscard]] std::int64_t writing_bytes() const;
   [[nodiscard]] std::int64_t stored_bytes() const { return stored_bytes_; }
 

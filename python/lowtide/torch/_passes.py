@@ -44,6 +44,9 @@ def forward_pass() -> Iterator[None]:
             thread.depth += 1
             yield
             failed = False
+        except torch.OutOfMemoryError:
+            native.explain_out_of_memory()
+            raise
         finally:
             thread.depth -= 1
             native.leave_forward(failed)

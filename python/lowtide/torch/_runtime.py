@@ -11,6 +11,7 @@ import torch
 from lowtide import _core
 from lowtide._errors import BudgetError
 from lowtide.torch._build import runtime_library
+from lowtide.torch._device import set_cap
 
 _lent: dict[int, Callable[..., Any]] = {}
 _numbers = itertools.count()
@@ -69,7 +70,12 @@ def _callback(
     what: str, numbers: list[int], texts: list[str], tensors: list[torch.Tensor]
 ) -> tuple[str, list[torch.Tensor]]:
     if what == "repeat":
-        return "", _lent[numbers[0]](tensors)
+        try:
+            return "", _lent[numbers[0]](tensors)
+        except torch.OutOfMemoryError as error:  # The runtime evicts and tries again.
+            return repr(error), []
+    if what == "cap":
+        return "set" if set_cap(torch.device(texts[0]), None if numbers[0] < 0 else numbers[0]) else "", []
     if what == "policy":
         return _ask_policy(_lent[numbers[0]], numbers, texts), []
     if what == "budget_error":
