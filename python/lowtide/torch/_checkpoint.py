@@ -7,11 +7,13 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from lowtide import _core
 from lowtide._policy import PolicyLike, as_policy
 from lowtide.torch import _passes
 from lowtide.torch._calls import Block
+from lowtide.torch._rehearsal import Watcher
 from lowtide.torch._runtime import folder_text, make_scope, runtime
 
 P = ParamSpec("P")
@@ -66,8 +68,11 @@ def checkpoint_name(x: T, name: str) -> T:
     """Gives a tensor, or each tensor in a container, a name for policies to refer to, and returns `x` itself."""
     if not isinstance(name, str) or not name:
         raise TypeError(f"checkpoint_name(x, name) takes a name that is a non-empty string, not {name!r}.")
-    if not torch.compiler.is_compiling() and _passes.thread.depth > 0:
-        for leaf in pytree.tree_leaves(x):
-            if isinstance(leaf, torch.Tensor):
-                runtime().name(leaf, name)
+    if torch.compiler.is_compiling():
+        return x
+    mode = _get_current_dispatch_mode()
+    listener = mode if isinstance(mode, Watcher) else runtime() if _passes.thread.depth > 0 else None
+    for leaf in pytree.tree_leaves(x):
+        if listener is not None and isinstance(leaf, torch.Tensor):
+            listener.name(leaf, name)
     return x
