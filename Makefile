@@ -18,7 +18,7 @@ export MODEL DATA
 demo: install
 	@$(BIN)/python examples/demo/demo.py $${MODEL:+--model "$$MODEL"} $${DATA:+--data "$$DATA"}
 
-test: install .venv/test.stamp cpp-tests
+test: .venv/test.stamp install cpp-tests
 	@$(BIN)/lowtide-esm --version
 	$(BIN)/ctest --test-dir build/cpp/test --output-on-failure -j 2
 	$(PYTEST) -m "not slow"

@@ -122,6 +122,7 @@ TracedGraph Trace::build() const {
   for (std::size_t i = 0; i < ops_.size(); ++i) {
     if (!left_out[i]) {
       const Kernel& kernel = ops_[i].kernel;
+      if (kernel.phase == Phase::backward && !graph.backward) graph.backward = static_cast<OpId>(graph.ops.size());
       const auto first = inputs_.begin() + static_cast<std::ptrdiff_t>(i ? ops_[i - 1].inputs_end : 0);
       graph.ops.push_back({.name = kernel.name.text(),
                            .seconds = kernel.seconds,

@@ -21,6 +21,7 @@ def plain_gpt2():
     return train(*small_gpt2(), 2)
 
 
+@pytest.mark.filterwarnings("ignore:No tensor matched")
 @pytest.mark.parametrize(
     "policy",
     [

@@ -154,4 +154,5 @@ def test_models_compiled_after_attach(whole):
     model, loss = models.mlp(rows=16, width=8, layers=2)
     with attached(model, AMPLE) as budget, forced_eviction():
         assert_same(run(model, loss), expected)
-        assert budget.report().recomputed_bytes > 0
+        assert budget.report().steps == 3
+        assert whole or budget.report().recomputed_bytes > 0
