@@ -18,4 +18,4 @@ sources() {
 }
 
 if [ $# -gt 0 ]; then printf '%s\n' "$@"; else sources; fi |
-  xargs -P "$(nproc)" -I{} clang-tidy --quiet {} -- "${flags[@]}" 2>&1 | { grep -v 'warnings\? generated' || true; }
+  xargs -P "$(nproc)" -I{} clang-tidy --quiet {} -- "${flags[@]}" 2>&1 | { grep --line-buffered -v 'warnings\? generated' || true; }
