@@ -4,6 +4,7 @@
 #include <span>
 
 #include "esm/config.h"
+#include "esm/dataset.h"
 #include "esm/engine.h"
 
 namespace lowtide::esm {
