@@ -158,7 +158,8 @@ std::vector<Placement> place_values(const Graph& graph, const Policy& policy, co
       home[output] = block;
       if (value.pinned || value.view_of || block == outside) continue;
       const auto answer = policy.place({op.name, value.name, value.module, value.bytes, op_kind(op.name)});
-      const bool can_rerun = !op.once && !op.loop;
+      // The last forward op's result is in hand when the backward pass begins.
+      const bool can_rerun = !op.once && !op.loop && id + 1 < backward;
       if (answer == Placement::offload || can_rerun) placements[output] = answer.value_or(Placement::remat);
     }
   }

@@ -85,7 +85,7 @@ std::vector<Row> tensor_rows(const std::vector<SavedTensor>& tensors, std::size_
   std::vector<Group> groups = group(tensors, tensors.size() > limit);
   // A policy's names are what its user looks for, so they are the last to be cut.
   if (groups.size() > limit)
-    std::ranges::stable_partition(groups, [](const Group& g) { return !g.tensor.name.empty(); });
+    std::stable_partition(groups.begin(), groups.end(), [](const Group& g) { return !g.tensor.name.empty(); });
   std::vector<Row> rows{{"bytes", "count", "fate", "name", "op", "module"}};
   Group rest;
   for (const auto& [tensor, count] : groups) {
