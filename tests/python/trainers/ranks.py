@@ -1,6 +1,7 @@
 """Run by torchrun on two gloo ranks. Each rank evicts differently, and must still match its plain run."""
 
 import os
+import sys
 
 import torch
 import torch.distributed
@@ -54,7 +55,7 @@ def train(model, wrap, rows):
     return [local(tensor).clone() for tensor in model.state_dict().values()]
 
 
-def check(wrap, rank):
+def check_forced(wrap, rank):
     expected = train(Network(), wrap, 16)
     for options in ({"budget": AMPLE}, {"policy": "full"}):
         model = Network()
@@ -62,6 +63,8 @@ def check(wrap, rank):
             assert all(map(torch.equal, train(model, wrap, 16), expected))
             assert evicted_bytes(budget.report()) > 0
 
+
+def check_real(wrap, rank):
     expected = train(Network(), wrap, 12288)
     model = Network()
     limit = memory.settle() + (56, 1000)[rank] * memory.MIB
@@ -86,6 +89,6 @@ def check_automatic_budget():
 if __name__ == "__main__":
     torch.distributed.init_process_group("gloo")
     for wrap in (ddp, lambda model: fsdp(model, None), lambda model: fsdp(model, torch.bfloat16)):
-        check(wrap, torch.distributed.get_rank())
+        {"forced": check_forced, "real": check_real}[sys.argv[1]](wrap, torch.distributed.get_rank())
     check_automatic_budget()
     torch.distributed.destroy_process_group()
