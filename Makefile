@@ -36,7 +36,7 @@ sanitize: .venv/test.stamp
 	scripts/sanitize.sh
 
 bench: install
-	$(COMPARE) e8 --warm-up 1 plain pool/plain checkpoint/plain growth=520/plain growth=260/checkpoint growth=240/checkpoint \
+	$(COMPARE) e8 --warm-up 1 plain pool/plain checkpoint/plain growth=520/plain growth=240/checkpoint \
 	  growth=220+disk/plain growth=200+disk/plain growth=100000/pool policy=full/checkpoint
 
 lint: install .venv/test.stamp
