@@ -8,10 +8,13 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 SOURCES := $(shell find CMakeLists.txt pyproject.toml apps cmake include python src -type f -not -name '*.pyc')
 CXX_FILES = $(shell find apps benchmarks examples include python src tests -name '*.h' -o -name '*.cc')
 COMPARE := $(BIN)/python benchmarks/pytorch/compare.py
-# Two test processes share the cores, so neither may spin while it waits.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist loadfile
+# The Python tests run as two halves at once, so neither may spin while it waits. The halves are fixed, because tests
+# that measure the process's memory or fork it should always meet the same predecessors.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q
+RUNTIME_TESTS := tests/python/torch tests/python/trainers
+MARKS := not slow
 
-.PHONY: demo test test-slow soak sanitize lint format bench install cpp-tests
+.PHONY: demo test test-slow soak sanitize lint format bench install cpp-tests pytest-runtime pytest-rest
 
 # MODEL and DATA reach the demo through the environment, so that no shell reads them.
 export MODEL DATA
@@ -21,13 +24,19 @@ demo: install
 test: .venv/test.stamp install cpp-tests
 	@$(BIN)/lowtide-esm --version
 	$(BIN)/ctest --test-dir build/cpp/test --output-on-failure -j 2
-	$(PYTEST) -m "not slow"
+	$(MAKE) -j 2 -O pytest-runtime pytest-rest
 
 test-slow: install .venv/test.stamp
 	$(BIN)/cmake -S . -B build/cpp/libtorch -DLOWTIDE_TESTS=ON -DLOWTIDE_RUNTIME=ON --log-level=WARNING
 	$(BIN)/cmake --build build/cpp/libtorch --target loss_test esm_engine_test
 	$(BIN)/ctest --test-dir build/cpp/libtorch --output-on-failure -R '^(loss|esm_engine)'
-	LOWTIDE_GPT2=openai-community/gpt2 $(PYTEST) -m slow
+	LOWTIDE_GPT2=openai-community/gpt2 $(MAKE) -j 2 -O pytest-runtime pytest-rest MARKS=slow
+
+pytest-runtime:
+	$(PYTEST) -m "$(MARKS)" $(RUNTIME_TESTS)
+
+pytest-rest:
+	$(PYTEST) -m "$(MARKS)" $(addprefix --ignore=,$(RUNTIME_TESTS))
 
 soak: install .venv/test.stamp
 	PYTHONPATH=tests $(BIN)/python tests/soak/soak.py
