@@ -9,13 +9,18 @@ print(f'{torch}/include', nanobind.include_dir(), sysconfig.get_path('include'))
 flags=(-std=c++20 -I. -Iinclude -Isrc -Itests -Iapps -Iapps/esm -isystem "$torch" -isystem "$torch/torch/csrc/api/include"
   -isystem "$nanobind" -isystem "$python" -DNDEBUG '-DLOWTIDE_VERSION="0"' '-DLOWTIDE_TESTS_DIR="tests"')
 
-# The runtime is checked as the one unit that it is compiled as.
+check() { "$1" --quiet "$2" -- "${flags[@]}" 2>&1 | { grep --line-buffered -v 'warnings\? generated' || true; }; }
+
+if [ $# -gt 0 ]; then
+  for file in "$@"; do check clang-tidy "$file"; done
+  exit
+fi
+
+# The runtime is checked as the one unit that it is compiled as. A header of torch's that it needs takes clang 16.
 mkdir -p build
 printf '#include "%s"\n' src/runtime/*.cc >build/runtime.cc
-sources() {
-  echo build/runtime.cc
-  find apps benchmarks examples python src tests -name '*.cc' -not -path 'src/runtime/*'
-}
+check "$(command -v clang-tidy-16 || echo clang-tidy)" build/runtime.cc
 
-if [ $# -gt 0 ]; then printf '%s\n' "$@"; else sources; fi |
-  xargs -P "$(nproc)" -I{} clang-tidy --quiet {} -- "${flags[@]}" 2>&1 | { grep --line-buffered -v 'warnings\? generated' || true; }
+find apps benchmarks examples python src tests -name '*.cc' -not -path 'src/runtime/*' |
+  xargs -P "$(nproc)" -I{} clang-tidy --quiet {} -- "${flags[@]}" 2>&1 |
+  { grep --line-buffered -v 'warnings\? generated' || true; }
