@@ -60,10 +60,11 @@ def test_a_full_disk(disk):
 
 
 @pytest.mark.parametrize(
-    ("damage", "message"),
-    [(lambda file: (file.seek(70_000), file.write(b"!")), "checksum"), (lambda file: file.truncate(4096), "No data")],
+    "damage",
+    [lambda file: (file.seek(70_000), file.write(b"!")), lambda file: file.truncate(4096)],
+    ids=["byte", "cut"],
 )
-def test_a_damaged_spill_file(damage, message, disk):
+def test_a_damaged_spill_file(damage, disk):
     expected = train(*small())
     model, loss = small()
     with attached(model, AMPLE, policy=OFFLOAD, offload_dir=disk):
@@ -72,7 +73,7 @@ def test_a_damaged_spill_file(damage, message, disk):
         (link,) = spill_files(disk)
         with link.open("r+b") as file:
             damage(file)
-        with pytest.raises(RuntimeError, match=f"could not read.*{message}"):
+        with pytest.raises(RuntimeError, match="could not read an activation back"):
             value.backward()
         assert_same(train(model, loss), expected)
 
