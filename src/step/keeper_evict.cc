@@ -124,6 +124,8 @@ void Keeper::let_go(LiveValue& value) {
 }
 
 void Keeper::drop(LiveValue& value) {
+  // A write that is still in flight would go on reading the freed memory, and store whatever comes to lie there.
+  if (value.copy == Copy::writing) transfers_.finish(value);
   const bool stored = value.copy == Copy::stored;
   if (in_trace(value) && (value.saves.empty() || Ledger::awaited(value, backward_))) {
     if (stored || !in_backward_ || !value.saves.empty()) {
