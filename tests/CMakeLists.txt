@@ -5,7 +5,7 @@ FetchContent_Declare(
   SYSTEM FIND_PACKAGE_ARGS)
 FetchContent_Declare(
   rapidcheck
-  URL https://github.com/emil-e/rapidcheck/archive/refs/heads/master.tar.gz
+  URL https://github.com/emil-e/rapidcheck/archive/ff6af6fc683159deb51c543b065eba14dfcf329b.tar.gz
   SYSTEM FIND_PACKAGE_ARGS)
 FetchContent_MakeAvailable(GTest rapidcheck)
 
