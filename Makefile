@@ -14,7 +14,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q
 RUNTIME_TESTS := tests/python/torch tests/python/trainers
 MARKS := not slow
 
-.PHONY: demo test test-slow soak sanitize lint format bench install cpp-tests pytest-runtime pytest-rest
+.PHONY: demo test test-slow test-install soak sanitize lint format bench install cpp-tests pytest-runtime pytest-rest
 
 # MODEL and DATA reach the demo through the environment, so that no shell reads them.
 export MODEL DATA
@@ -31,6 +31,9 @@ test-slow: install .venv/test.stamp
 	$(BIN)/cmake --build build/cpp/libtorch --target loss_test esm_engine_test
 	$(BIN)/ctest --test-dir build/cpp/libtorch --output-on-failure -R '^(loss|esm_engine)'
 	LOWTIDE_GPT2=openai-community/gpt2 $(MAKE) -j 2 -O pytest-runtime pytest-rest MARKS=slow
+
+test-install:
+	scripts/check-installs.sh
 
 pytest-runtime:
 	$(PYTEST) -m "$(MARKS)" $(RUNTIME_TESTS)
