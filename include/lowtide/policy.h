@@ -14,6 +14,10 @@
 
 namespace lowtide {
 
+namespace detail {
+struct PolicyRule;
+}  // namespace detail
+
 // The classes of op that JAX's policies tell apart.
 enum class OpKind : std::uint8_t { other, dot, batched_dot, convolution };
 
@@ -34,7 +38,7 @@ class Policy {
 
   Policy();  // nothing_saveable.
   // Answers for these names only. Throws std::invalid_argument for an empty name or a recomputed layer input.
-  explicit Policy(std::map<std::string, Placement> by_name);
+  explicit Policy(const std::map<std::string, Placement>& by_name);
   explicit Policy(Function function);
 
   // No answer means that the policy leaves the tensor open: to the planner under a budget, else to be recomputed.
@@ -45,12 +49,11 @@ class Policy {
   // By what they keep, not by spelling: preset("full") == nothing_saveable(). A function equals only its copies.
   bool operator==(const Policy& other) const;
 
-  struct Rule;
-  explicit Policy(std::shared_ptr<const Rule> rule);
-  [[nodiscard]] const Rule& rule() const { return *rule_; }
-
  private:
-  std::shared_ptr<const Rule> rule_;
+  friend struct detail::PolicyRule;
+  explicit Policy(std::shared_ptr<const detail::PolicyRule> rule);
+
+  std::shared_ptr<const detail::PolicyRule> rule_;
 };
 
 std::ostream& operator<<(std::ostream& stream, const Policy& policy);

@@ -9,7 +9,7 @@
 namespace lowtide {
 namespace {
 
-using Form = Policy::Rule::Form;
+using Form = PolicyRule::Form;
 
 constexpr std::string_view heading = "lowtide-policy 1";
 
@@ -17,7 +17,7 @@ class Writer {
  public:
   EncodedPolicy finish(const Policy& policy) {
     text(heading);
-    rule(policy.rule());
+    rule(PolicyRule::of(policy));
     return std::move(encoded_);
   }
 
@@ -26,7 +26,7 @@ class Writer {
   void number(std::size_t field) { text(std::to_string(field)); }
   void answer(std::optional<Placement> placement) { text(placement ? placement_name(*placement) : ""); }
 
-  void rule(const Policy::Rule& rule) {
+  void rule(const PolicyRule& rule) {
     number(static_cast<std::size_t>(rule.form));
     text(rule.label);
     number(rule.table.by_name.size());
@@ -43,7 +43,7 @@ class Writer {
       number(encoded_.functions.size());
       encoded_.functions.push_back(rule.function);
     }
-    for (const Policy& part : rule.parts) this->rule(part.rule());
+    for (const Policy& part : rule.parts) this->rule(PolicyRule::of(part));
   }
 
   EncodedPolicy encoded_;
@@ -92,7 +92,7 @@ class Reader {
   Policy policy() {
     const std::size_t form = number();
     require(form <= static_cast<std::size_t>(Form::either));
-    Policy::Rule rule{.form = static_cast<Form>(form), .label = text()};
+    PolicyRule rule{.form = static_cast<Form>(form), .label = text()};
     for (std::size_t left = number(); left > 0; --left) {
       const std::string name = text();
       rule.table.by_name[name] = parse_placement(text());
@@ -103,7 +103,7 @@ class Reader {
     rule.one_name_suffices = number() != 0;
     if (rule.form == Form::function) return function_policy(resolve_(static_cast<int>(number())), rule.label, nullptr);
     if (rule.form == Form::either) rule.parts = {policy(), policy()};
-    return make_policy(std::move(rule));
+    return PolicyRule::make(std::move(rule));
   }
 
   std::string_view rest_;

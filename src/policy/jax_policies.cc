@@ -10,14 +10,14 @@ namespace {
 Policy by_kind(std::string label, std::initializer_list<OpKind> kinds, Placement placement) {
   PlacementTable table = uniform_table(Placement::remat);
   for (const OpKind kind : kinds) table.by_kind[static_cast<std::size_t>(kind)] = placement;
-  return make_policy({.label = std::move(label), .table = std::move(table)});
+  return PolicyRule::make({.label = std::move(label), .table = std::move(table)});
 }
 
 Policy by_name(const std::string& function, const Names& names, Placement placement, PlacementTable rest) {
-  Policy::Rule rule{.table = std::move(rest), .expected_names = {names.begin(), names.end()}};
+  PolicyRule rule{.table = std::move(rest), .expected_names = {names.begin(), names.end()}};
   for (const std::string& name : names) add_name(rule.table, name, placement);
   rule.label = function + "(" + quoted_list(rule.expected_names) + ")";
-  return make_policy(std::move(rule));
+  return PolicyRule::make(std::move(rule));
 }
 
 void check_memory_kind(const std::string& argument, std::string_view given, const std::string& valid) {
@@ -32,20 +32,20 @@ void check_memory_kinds(std::string_view source, std::string_view destination) {
 }
 
 void collect_saved_names(const Policy& policy, PlacementTable& all) {
-  for (const auto& [name, placement] : policy.rule().table.by_name) {
+  for (const auto& [name, placement] : PolicyRule::of(policy).table.by_name) {
     if (placement != Placement::remat) add_name(all, name, placement);
   }
-  for (const Policy& part : policy.rule().parts) collect_saved_names(part, all);
+  for (const Policy& part : PolicyRule::of(policy).parts) collect_saved_names(part, all);
 }
 
 }  // namespace
 
 Policy everything_saveable() {
-  return make_policy({.label = "everything_saveable", .table = uniform_table(Placement::device)});
+  return PolicyRule::make({.label = "everything_saveable", .table = uniform_table(Placement::device)});
 }
 
 Policy nothing_saveable() {
-  return make_policy({.label = "nothing_saveable", .table = uniform_table(Placement::remat)});
+  return PolicyRule::make({.label = "nothing_saveable", .table = uniform_table(Placement::remat)});
 }
 
 Policy dots_saveable() {
@@ -77,7 +77,7 @@ Policy save_anything_except_these_names(const Names& names) {
 
 Policy save_and_offload_only_these_names(const SaveAndOffload& options) {
   check_memory_kinds(options.offload_src, options.offload_dst);
-  Policy::Rule rule{.table = uniform_table(Placement::remat)};
+  PolicyRule rule{.table = uniform_table(Placement::remat)};
   const auto add = [&](const Names& names, Placement placement) {
     for (const std::string& name : names) add_name(rule.table, name, placement);
     rule.expected_names.insert(names.begin(), names.end());
@@ -87,14 +87,14 @@ Policy save_and_offload_only_these_names(const SaveAndOffload& options) {
   rule.label += add(options.names_which_can_be_saved, Placement::device) + ", names_which_can_be_offloaded=";
   rule.label += add(options.names_which_can_be_offloaded, Placement::offload);
   rule.label += ", offload_src='device', offload_dst='pinned_host')";
-  return make_policy(std::move(rule));
+  return PolicyRule::make(std::move(rule));
 }
 
 Policy save_from_both_policies(const Policy& policy_1, const Policy& policy_2) {
   Policy both =
-      make_policy({.form = Policy::Rule::Form::either,
-                   .label = "save_from_both_policies(" + policy_1.to_string() + ", " + policy_2.to_string() + ")",
-                   .parts = {policy_1, policy_2}});
+      PolicyRule::make({.form = PolicyRule::Form::either,
+                        .label = "save_from_both_policies(" + policy_1.to_string() + ", " + policy_2.to_string() + ")",
+                        .parts = {policy_1, policy_2}});
   PlacementTable all;
   collect_saved_names(both, all);  // Throws for a name that the two disagree on.
   return both;

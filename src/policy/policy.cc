@@ -11,7 +11,7 @@
 namespace lowtide {
 namespace {
 
-using Form = Policy::Rule::Form;
+using Form = PolicyRule::Form;
 
 constexpr std::array<std::string_view, 3> placement_names{"device", "offload", "remat"};
 
@@ -24,24 +24,24 @@ std::optional<Placement> look_up(const PlacementTable& table, const TensorInfo& 
 }
 
 bool lists_to_keep(const Policy& policy, const std::string& name) {
-  const Policy::Rule& rule = policy.rule();
+  const PolicyRule& rule = PolicyRule::of(policy);
   const auto entry = rule.table.by_name.find(name);
   if (entry != rule.table.by_name.end()) return entry->second == Placement::device;
   return std::ranges::any_of(rule.parts, [&](const Policy& part) { return lists_to_keep(part, name); });
 }
 
 std::optional<Placement> ask_either(const Policy& policy, const TensorInfo& tensor) {
-  const auto first = policy.rule().parts[0].place(tensor);
-  const auto second = policy.rule().parts[1].place(tensor);
+  const auto first = PolicyRule::of(policy).parts[0].place(tensor);
+  const auto second = PolicyRule::of(policy).parts[1].place(tensor);
   if (!first || !second) return first ? first : second;
   if (first == second || second == Placement::remat) return first;
   if (first == Placement::remat) return second;
   return lists_to_keep(policy, tensor.name) ? Placement::device : Placement::offload;
 }
 
-Policy::Rule mapping_rule(const std::map<std::string, Placement>& by_name) {
+PolicyRule mapping_rule(const std::map<std::string, Placement>& by_name) {
   check_layer_input(by_name);
-  Policy::Rule rule;
+  PolicyRule rule;
   for (const auto& [name, placement] : by_name) {
     add_name(rule.table, name, placement);
     rule.expected_names.insert(name);
@@ -67,8 +67,6 @@ PlacementTable uniform_table(Placement placement) {
   table.by_kind.fill(placement);
   return table;
 }
-
-Policy make_policy(Policy::Rule rule) { return Policy(std::make_shared<const Policy::Rule>(std::move(rule))); }
 
 void add_name(PlacementTable& table, const std::string& name, Placement placement) {
   if (name.empty()) throw std::invalid_argument("A tensor's name in a policy must not be empty.");
@@ -102,15 +100,14 @@ Placement parse_placement(std::string_view word) {
 
 Policy function_policy(Policy::Function function, std::string label, const void* identity) {
   if (!function) throw std::invalid_argument("A policy's function must not be empty.");
-  return make_policy(
+  return PolicyRule::make(
       {.form = Form::function, .label = std::move(label), .function = std::move(function), .identity = identity});
 }
 
 Policy::Policy() : Policy(policies::nothing_saveable()) {}
-// NOLINTNEXTLINE(performance-unnecessary-value-param)
-Policy::Policy(std::map<std::string, Placement> by_name) : Policy(make_policy(mapping_rule(by_name))) {}
+Policy::Policy(const std::map<std::string, Placement>& by_name) : Policy(PolicyRule::make(mapping_rule(by_name))) {}
 Policy::Policy(Function function) : Policy(function_policy(std::move(function), "<function>", nullptr)) {}
-Policy::Policy(std::shared_ptr<const Rule> rule) : rule_(std::move(rule)) {}
+Policy::Policy(std::shared_ptr<const PolicyRule> rule) : rule_(std::move(rule)) {}
 
 std::optional<Placement> Policy::place(const TensorInfo& tensor) const {
   if (rule_->form == Form::function) return rule_->function(tensor);
@@ -128,8 +125,8 @@ bool Policy::offloads() const {
 std::string Policy::to_string() const { return rule_->label; }
 
 bool Policy::operator==(const Policy& other) const {
-  const Rule& a = *rule_;
-  const Rule& b = *other.rule_;
+  const PolicyRule& a = *rule_;
+  const PolicyRule& b = *other.rule_;
   if (&a == &b) return true;
   if (a.form != b.form) return false;
   if (a.form == Form::function) return a.identity != nullptr && a.identity == b.identity;
@@ -138,10 +135,10 @@ bool Policy::operator==(const Policy& other) const {
 
 std::ostream& operator<<(std::ostream& stream, const Policy& policy) { return stream << policy.to_string(); }
 
-bool is_none(const Policy& policy) { return policy.rule().form == Form::no_region; }
+bool is_none(const Policy& policy) { return PolicyRule::of(policy).form == Form::no_region; }
 
 std::string unmatched_names_warning(const Policy& policy, const std::set<std::string>& seen) {
-  const Policy::Rule& rule = policy.rule();
+  const PolicyRule& rule = PolicyRule::of(policy);
   std::string text;
   for (const Policy& part : rule.parts) append_sentences(text, unmatched_names_warning(part, seen));
   const auto is_seen = [&](const std::string& name) { return seen.contains(name); };

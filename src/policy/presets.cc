@@ -46,15 +46,15 @@ constexpr std::string_view old_name = "minimal_flash";
 constexpr std::string_view new_name = "minimal_with_context";
 
 Policy from_preset(const Preset& preset) {
-  Policy::Rule rule{.label = "preset('" + preset.name + "')", .table = uniform_table(Placement::remat)};
+  PolicyRule rule{.label = "preset('" + preset.name + "')", .table = uniform_table(Placement::remat)};
   if (preset.name == "none") {
-    rule.form = Policy::Rule::Form::no_region;
+    rule.form = PolicyRule::Form::no_region;
     rule.table = uniform_table(Placement::device);
   }
   for (const Names& group : preset.groups) rule.expected_names.insert(group.begin(), group.end());
   for (const std::string& name : rule.expected_names) add_name(rule.table, name, preset.placement);
   rule.one_name_suffices = !rule.expected_names.empty();
-  return make_policy(std::move(rule));
+  return PolicyRule::make(std::move(rule));
 }
 
 }  // namespace
@@ -98,7 +98,7 @@ const std::vector<std::string>& custom_keys() {
 
 Policy policies::custom(const std::map<std::string, Placement>& keys) {
   check_layer_input(keys);
-  Policy::Rule rule{.table = uniform_table(Placement::remat)};
+  PolicyRule rule{.table = uniform_table(Placement::remat)};
   for (const auto& [key, placement] : keys) {
     if (std::ranges::find(custom_keys(), key) == custom_keys().end()) {
       throw std::invalid_argument("\"" + key + "\" is not a key of the custom preset. The nearest are " +
@@ -113,7 +113,7 @@ Policy policies::custom(const std::map<std::string, Placement>& keys) {
   }
   rule.table.by_name.emplace(layer_input_name, Placement::device);
   rule.label = "custom(" + rule.label + ")";
-  return make_policy(std::move(rule));
+  return PolicyRule::make(std::move(rule));
 }
 
 Policy policies::preset(std::string_view name) {

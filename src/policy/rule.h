@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -21,24 +22,29 @@ struct PlacementTable {
   bool operator==(const PlacementTable&) const = default;
 };
 
-struct Policy::Rule {
+struct detail::PolicyRule {
   enum class Form : std::uint8_t { table, no_region, function, either };
 
   Form form = Form::table;
   std::string label;  // How the policy prints.
   PlacementTable table;
-  Function function;
+  Policy::Function function;
   const void* identity = nullptr;  // Functions that share one are equal.
   std::vector<Policy> parts;       // Of a union.
 
   std::set<std::string> expected_names;  // What a run should meet, or the user is warned.
   bool one_name_suffices = false;
+
+  [[nodiscard]] static const PolicyRule& of(const Policy& policy) { return *policy.rule_; }
+  [[nodiscard]] static Policy make(PolicyRule rule) {
+    return Policy(std::make_shared<const PolicyRule>(std::move(rule)));
+  }
 };
+
+using detail::PolicyRule;
 
 // A table that gives one answer for every tensor.
 [[nodiscard]] PlacementTable uniform_table(Placement placement);
-
-[[nodiscard]] Policy make_policy(Policy::Rule rule);
 
 // Adds one entry. Throws std::invalid_argument for an empty name, or one that has another placement already.
 void add_name(PlacementTable& table, const std::string& name, Placement placement);
