@@ -5,6 +5,7 @@
 #include "command.h"
 #include "lowtide/bytes.h"
 #include "lowtide/simulator.h"
+#include "report/timeline.h"
 #include "summary.h"
 
 namespace lowtide::cli {
@@ -16,15 +17,6 @@ struct Arguments {
   std::optional<std::string> budget;
   bool json = false;
 };
-
-bool keeps_listed_order(const Plan& plan) {
-  OpId next = 0;
-  for (const PlanStep& step : plan.steps) {
-    if (step.kind != PlanStep::Kind::run || step.id < next) continue;
-    if (step.id != next++) return false;
-  }
-  return true;
-}
 
 void run(const Arguments& arguments) {
   const std::int64_t budget = arguments.budget ? parse_bytes(*arguments.budget) : 0;
@@ -63,8 +55,8 @@ void run(const Arguments& arguments) {
 const Command kCheck([](CLI::App& app) {
   auto arguments = std::make_shared<Arguments>();
   CLI::App* command = app.add_subcommand("check", "Play a plan in the simulator");
-  command->add_option("graph", arguments->graph, "A graph file")->required();
-  command->add_option("plan", arguments->plan, "A plan file")->required();
+  command->add_option("GRAPH", arguments->graph, "A graph file")->required();
+  command->add_option("PLAN", arguments->plan, "A plan file")->required();
   command->add_option("--budget", arguments->budget, "Exit with status 1 if the peak is above this");
   command->add_flag("--json", arguments->json, "Print the summary as JSON");
   command->callback([arguments] { run(*arguments); });

@@ -33,14 +33,6 @@ std::vector<std::string> blocks_of(const Graph& graph) {
   return {blocks.begin(), blocks.end()};
 }
 
-bool keeps_order(const Plan& plan, const Timeline& timeline) {
-  OpId next = 0;
-  for (std::size_t step = 0; step < plan.steps.size(); ++step) {
-    if (timeline.lanes[step] == Lane::compute && plan.steps[step].id != next++) return false;
-  }
-  return true;
-}
-
 Choice play(const std::string& name, const Graph& graph, const Plan& plan, std::int64_t outside_bytes) {
   const Simulation simulation = simulate(graph, plan);
   return {name, simulation.peak_bytes + outside_bytes, simulation.seconds};
@@ -154,7 +146,7 @@ Choices find_choices(const Report& report, const Timeline& timeline) {
                   .plain = play("plain", report.graph, plain_plan(report.graph), outside),
                   .presets = play_presets(report.graph, outside)};
   choices.searched = report.graph.ops.size() <= most_ops_searched;
-  const Order order = keeps_order(report.plan, timeline) ? Order::fixed : Order::free;
+  const Order order = keeps_listed_order(report.plan) ? Order::fixed : Order::free;
   choices.planned =
       choices.searched ? search_budgets(report.graph, order, outside) : recompute_blocks(report.graph, outside);
   return choices;

@@ -149,6 +149,9 @@ Json choices_data(const std::vector<Choice>& choices) {
   return list;
 }
 
+// A graph may count its time in another unit, such as operations, and then outgrow an integer.
+Json nanoseconds(double seconds) { return seconds < 1e9 ? Json(std::llround(seconds * 1e9)) : Json(seconds * 1e9); }
+
 // Texts are stored as indices and bands as changes, which keeps a long step small.
 Json timeline_data(const Report& report, const Timeline& timeline) {
   std::unordered_map<std::string, std::size_t> index;
@@ -157,7 +160,6 @@ Json timeline_data(const Report& report, const Timeline& timeline) {
     if (index.emplace(text, texts.size()).second) texts.push_back(text);
     return index[text];
   };
-  const auto nanoseconds = [](double seconds) { return std::llround(seconds * 1e9); };
   Json steps = Json::array();
   for (std::size_t at = 0; at < timeline.lanes.size(); ++at) {
     const SimulatedStep& step = timeline.simulation.steps[at];

@@ -120,6 +120,15 @@ Timeline make_timeline(const Report& report) {
   return timeline;
 }
 
+bool keeps_listed_order(const Plan& plan) {
+  OpId next = 0;
+  for (const PlanStep& step : plan.steps) {
+    if (step.kind != PlanStep::Kind::run || step.id < next) continue;
+    if (step.id != next++) return false;
+  }
+  return true;
+}
+
 StepLabel label_of(const Graph& graph, const PlanStep& step) {
   const auto or_number = [&](const std::string& name, const char* word) {
     return name.empty() ? word + std::to_string(step.id) : name;

@@ -2,6 +2,7 @@
 #include <stdexcept>
 
 #include "graph/json_file.h"
+#include "report/table.h"
 #include "report/timeline.h"
 #include "report/views.h"
 
@@ -9,6 +10,9 @@ namespace lowtide {
 namespace {
 
 constexpr double microseconds = 1e6;
+constexpr double longest_seconds = 9e9;  // Perfetto counts nanoseconds in 63 bits.
+constexpr int compute_track = 1;
+constexpr int recompute_track = 2;
 constexpr int stall_track = 3;
 constexpr int first_link_track = 4;
 
@@ -53,10 +57,15 @@ std::string report_to_trace(const Report& report) {
   if (report.plan.steps.empty()) throw std::invalid_argument("This report has no step to trace yet. Run one first.");
   const Graph& graph = report.graph;
   const Timeline timeline = make_timeline(report);
+  const double seconds = timeline.simulation.seconds;
+  if (seconds > longest_seconds) {
+    throw std::invalid_argument("This step takes " + format_seconds(seconds) + ", and a trace holds at most " +
+                                format_seconds(longest_seconds) + ". Give the graph's times in seconds.");
+  }
   TraceWriter trace;
   trace.add({{"ph", "M"}, {"name", "process_name"}, {"args", {{"name", "lowtide step"}}}});
-  trace.name_track(1, "compute");
-  trace.name_track(2, "recomputation");
+  trace.name_track(compute_track, "compute");
+  trace.name_track(recompute_track, "recomputation");
   trace.name_track(stall_track, "stalls");
   for (int tier = 0; tier < std::ssize(graph.tiers); ++tier) {
     trace.name_track(first_link_track + 2 * tier, "offload to " + graph.tiers[tier].name);
@@ -77,13 +86,15 @@ std::string report_to_trace(const Report& report) {
       if (at == 0 || band.bytes[at] != band.bytes[at - 1]) trace.counter("memory: " + band.name, now, band.bytes[at]);
     }
     if (step.kind == PlanStep::Kind::run) {
-      trace.slice(lane == Lane::compute ? 1 : 2, name, played.start_seconds, played.end_seconds, {{"module", module}});
+      trace.slice(lane == Lane::compute ? compute_track : recompute_track, name, played.start_seconds,
+                  played.end_seconds, {{"module", module}});
       now = played.end_seconds;
     } else {
       trace.slice(first_link_track + 2 * step.tier + (lane == Lane::prefetch), name, played.start_seconds,
                   played.end_seconds, {{"module", module}, {"bytes", graph.values[step.id].bytes}});
     }
   }
+  if (seconds > now) trace.slice(stall_track, "stall", now, seconds, Json::object());  // For the last copies.
   return trace.finish();
 }
 

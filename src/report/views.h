@@ -11,7 +11,8 @@ namespace lowtide {
 [[nodiscard]] std::string report_to_html(const Report& report);
 // That page in a sandboxed frame, for a notebook.
 [[nodiscard]] std::string report_to_frame(const Report& report);
-// The plan in the Trace Event format, which Perfetto opens. Throws std::invalid_argument if the report has no plan.
+// The plan in the Trace Event format, which Perfetto opens. Throws std::invalid_argument if the report has no plan, or
+// times too long for a trace.
 [[nodiscard]] std::string report_to_trace(const Report& report);
 
 // The files in page/, which the build embeds.

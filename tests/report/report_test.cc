@@ -5,7 +5,9 @@
 #include <fstream>
 #include <sstream>
 
+#include "lowtide/planner.h"
 #include "lowtide/simulator.h"
+#include "planner/sample_graphs.h"
 #include "report/choices.h"
 #include "report/json.h"
 #include "report/views.h"
@@ -95,6 +97,37 @@ TEST(ReportPage, APlanThatCannotBePlayedStillGivesTheTables) {
   Report report = report_from_json(sample());
   report.plan.steps.pop_back();
   EXPECT_THAT(report_to_html(report), AllOf(HasSubstr("A note."), HasSubstr("never runs"), Not(HasSubstr("<canvas"))));
+}
+
+TEST(ReportPage, AnyGraphGetsItsCharts) {
+  for (unsigned seed = 0; seed < 300; ++seed) {
+    Dice dice(seed);
+    Graph graph = rich_graph(dice, 2 + dice.below(8), false);
+    graph.backward = dice.below(graph.ops.size());
+    for (Value& value : graph.values) {
+      value.module = "layers." + std::to_string(dice.below(2));
+      value.name = dice.one_in(3) ? "mlpwi" : "";
+    }
+    const Plan found = plan(graph, {.budget_bytes = simulate_plain(graph).peak_bytes * 3 / 4, .effort = 0.01}).plan;
+    std::string page;
+    EXPECT_NO_THROW(page = report_to_html(report_of_plan(graph, found))) << seed;
+    EXPECT_NE(page.find("<canvas"), std::string::npos) << seed;
+  }
+}
+
+TEST(ReportViews, TimesInOperationsDoNotOverflow) {
+  Graph graph;
+  add_op(graph, 1e13, {}, 1);
+  const Report report = report_of_plan(graph, plain_plan(graph));
+  EXPECT_NE(report_to_html(report).find(R"("end":1e+22)"), std::string::npos);
+  EXPECT_THAT([&] { return report_to_trace(report); },
+              testing::ThrowsMessage<std::invalid_argument>(HasSubstr("times in seconds")));
+}
+
+TEST(ReportTrace, ShowsTheWaitForTheLastWrite) {
+  Graph graph{.tiers = {{"disk", 3, 1, 1}}};
+  const Plan plan{{{PlanStep::Kind::run, 0}, {PlanStep::Kind::offload, add_op(graph, 1, {}, 3)}}};
+  EXPECT_THAT(report_to_trace(report_of_plan(graph, plan)), ContainsRegex(R"("stall".*"ts":1000000.*"dur":3000000)"));
 }
 
 }  // namespace
