@@ -41,7 +41,7 @@ void run(const Arguments& arguments) {
 const Command kFrontier([](CLI::App& app) {
   auto arguments = std::make_shared<Arguments>();
   CLI::App* command = app.add_subcommand("frontier", "Show time against memory for a graph");
-  command->add_option("graph", arguments->graph, "A graph file")->required();
+  command->add_option("GRAPH", arguments->graph, "A graph file")->required();
   command->add_option("--points", arguments->points, "How many budgets to plan for")->capture_default_str();
   command->add_flag("--json", arguments->json, "Print JSON instead of a table");
   add_search_options(*command, arguments->options);

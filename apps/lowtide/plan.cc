@@ -41,9 +41,7 @@ void print_refusal(const Graph& graph, const PlanResult& result, std::int64_t bu
 
 void run(Arguments& arguments) {
   const std::int64_t budget = arguments.options.budget_bytes = parse_bytes(arguments.budget);
-  if (std::error_code ignored; std::filesystem::equivalent(arguments.graph, arguments.output, ignored)) {
-    throw std::invalid_argument("--output would overwrite the graph; name another file");
-  }
+  protect_input(arguments.graph, arguments.output);
   const Graph graph = Graph::load(arguments.graph);
   const PlanResult result = plan(graph, arguments.options);
   for (const ValueId value : result.unmet) {
@@ -64,7 +62,7 @@ void run(Arguments& arguments) {
 const Command kPlan([](CLI::App& app) {
   auto arguments = std::make_shared<Arguments>();
   CLI::App* command = app.add_subcommand("plan", "Find the fastest plan for a graph within a budget");
-  command->add_option("graph", arguments->graph, "A graph file")->required();
+  command->add_option("GRAPH", arguments->graph, "A graph file")->required();
   command->add_option("--budget", arguments->budget, "Bytes, or a size such as 6GiB")->required();
   command->add_option("--output", arguments->output, "Where to write the plan, if one fits");
   command->add_flag("--json", arguments->json, "Print the summary as JSON");

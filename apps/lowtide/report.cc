@@ -1,11 +1,13 @@
 #include <iostream>
 #include <memory>
+#include <optional>
 #include <stdexcept>
 #include <string>
 
 #include "command.h"
 #include "lowtide/bytes.h"
 #include "report/timeline.h"
+#include "summary.h"
 
 namespace lowtide::cli {
 namespace {
@@ -13,18 +15,13 @@ namespace {
 struct Arguments {
   std::string graph;
   std::string plan;
-  std::string budget;
+  std::optional<std::string> budget;
   std::string output = "report.html";
 };
 
 void run(const Arguments& arguments) {
-  const auto budget_bytes = arguments.budget.empty() ? std::nullopt : std::optional(parse_bytes(arguments.budget));
-  for (const std::string& input : {arguments.graph, arguments.plan}) {
-    std::error_code missing;
-    if (std::filesystem::equivalent(input, arguments.output, missing)) {
-      throw std::invalid_argument(arguments.output + " is an input. Give --output another name.");
-    }
-  }
+  const auto budget_bytes = arguments.budget ? std::optional(parse_bytes(*arguments.budget)) : std::nullopt;
+  for (const std::string& input : {arguments.graph, arguments.plan}) protect_input(input, arguments.output);
   Graph graph = Graph::load(arguments.graph);
   Plan plan = Plan::load(arguments.plan);
   Report report;
@@ -44,7 +41,7 @@ const Command command([](CLI::App& app) {
   report->add_option("GRAPH", arguments->graph, "A graph file")->required();
   report->add_option("PLAN", arguments->plan, "A plan file for that graph")->required();
   report->add_option("--budget", arguments->budget, "A size to draw beside the memory, such as 6GiB");
-  report->add_option("-o,--output", arguments->output, "Ends in .html, .trace.json (for Perfetto), .json or .txt")
+  report->add_option("--output", arguments->output, "Ends in .html, .trace.json (for Perfetto), .json or .txt")
       ->capture_default_str();
   report->callback([arguments] { run(*arguments); });
 });

@@ -1,7 +1,9 @@
 #include "summary.h"
 
+#include <filesystem>
 #include <iomanip>
 #include <sstream>
+#include <stdexcept>
 
 #include "lowtide/bytes.h"
 
@@ -15,6 +17,12 @@ void add_search_options(CLI::App& command, PlanOptions& options) {
           "Whether first runs keep the listed order (default: free)")
       ->check(CLI::IsMember({"fixed", "free"}));
   command.add_option("--effort", options.effort, "Scales the length of the search")->capture_default_str();
+}
+
+void protect_input(const std::string& input, const std::string& output) {
+  if (std::error_code missing; std::filesystem::equivalent(input, output, missing)) {
+    throw std::invalid_argument(output + " is an input, and --output would overwrite it. Name another file.");
+  }
 }
 
 std::string exact_bytes(std::int64_t bytes) { return format_bytes(bytes) + " (" + std::to_string(bytes) + " bytes)"; }

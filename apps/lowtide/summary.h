@@ -1,5 +1,7 @@
 #pragma once
 
+// What the commands on graphs and plans share.
+
 #include <CLI/CLI.hpp>
 #include <cstdint>
 #include <string>
@@ -11,6 +13,9 @@ namespace lowtide::cli {
 
 // Adds --order and --effort.
 void add_search_options(CLI::App& command, PlanOptions& options);
+
+// Throws std::invalid_argument if writing to `output` would replace `input`.
+void protect_input(const std::string& input, const std::string& output);
 
 // Such as "1.50 KiB (1536 bytes)".
 [[nodiscard]] std::string exact_bytes(std::int64_t bytes);
