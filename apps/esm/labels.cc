@@ -37,6 +37,8 @@ struct Columns {
   std::size_t id = 0;
   std::size_t label = 1;
   std::size_t width = 2;
+
+  bool operator==(const Columns&) const = default;
 };
 
 // Empty unless `row` is the header.
@@ -86,7 +88,8 @@ void LabelSource::read_rows() {
   std::optional<Columns> header;
   Row widest;
   read_table(options_.table, [&](const Row& row) {
-    if (!header && (header = read_header(row, options_))) {
+    // "P1,target" looks like a header too, so one that confirms the default columns is also kept as a row.
+    if (!header && (header = read_header(row, options_)) && *header != Columns{}) {
       rows_.clear();
       conflicts_.clear();
       return;

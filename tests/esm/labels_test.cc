@@ -65,6 +65,17 @@ TEST(Labels, MissingOnesAreRefusedOrSkipped) {
   EXPECT_THAT(table_targets("b,2\n", {.skip_unlabelled = true}), ElementsAre(2));
 }
 
+TEST(Labels, AClassCalledTargetIsNoHeader) {
+  const Scratch scratch;
+  for (const char* table : {"a,decoy\nb,target\n", "b,target\na,decoy\n", "name,target\na,decoy\nb,target\n"}) {
+    const Dataset data = load_dataset(
+        {.path = scratch.write("in.fa", ">a\nMK\n>b\nVL\n"), .labels = {.table = scratch.write("labels.csv", table)}},
+        Task::classification, 0);
+    EXPECT_THAT(data.classes, ElementsAre("decoy", "target")) << table;
+    EXPECT_EQ(data.records.target(1), 1) << table;
+  }
+}
+
 TEST(Labels, NumericClassesAreSortedByValue) {
   const Scratch scratch;
   const auto load = [&](const std::string& text) {
