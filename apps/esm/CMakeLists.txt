@@ -1,30 +1,18 @@
 # Everything that needs no LibTorch, main() included, is one static library. It is installed with the sources of the
 # rest, which libtorch/CMakeLists.txt compiles against the user's own torch.
-find_package(ZLIB QUIET)
-if(NOT ZLIB_FOUND)
-  FetchContent_Declare(
-    zlib
-    URL https://github.com/madler/zlib/releases/download/v1.3.1/zlib-1.3.1.tar.gz
-    SOURCE_SUBDIR unused)
-  FetchContent_MakeAvailable(zlib)
-  enable_language(C)
-  file(GLOB zlib_sources "${zlib_SOURCE_DIR}/*.c")
-  set_source_files_properties(${zlib_sources} PROPERTIES COMPILE_DEFINITIONS HAVE_UNISTD_H)
-endif()
-
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
-add_library(lowtide_esm STATIC ${sources} ${zlib_sources})
-target_include_directories(lowtide_esm PUBLIC .. PRIVATE ${zlib_SOURCE_DIR})
+add_library(lowtide_esm STATIC ${sources})
+target_include_directories(lowtide_esm PUBLIC ..)
 target_compile_definitions(lowtide_esm PRIVATE LOWTIDE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(
   lowtide_esm
   PUBLIC lowtide::core
-  PRIVATE nlohmann_json::nlohmann_json CLI11::CLI11 $<TARGET_NAME_IF_EXISTS:ZLIB::ZLIB>)
+  PRIVATE nlohmann_json::nlohmann_json CLI11::CLI11 ZLIB::ZLIB)
 # Nothing here is hot, and parsing the JSON library's header once saves most of the time.
 target_compile_options(lowtide_esm PRIVATE -O1)
 if(NOT DEFINED CMAKE_UNITY_BUILD)
   set_target_properties(lowtide_esm PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-  set_source_files_properties(main.cc options.cc ${zlib_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  set_source_files_properties(main.cc options.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
 
 install(TARGETS lowtide_esm ARCHIVE DESTINATION ${LOWTIDE_PREFIX}lib)

@@ -140,6 +140,7 @@ class Run {
       progress.show("update " + std::to_string(number) + "/" + std::to_string(total_) + "  epoch " +
                         std::to_string(batch.epoch + 1) + "  loss " + format_number(*loss, 5),
                     number - first, residues);
+      if (number == total_) report_ = engine_.report();
       const bool due = training_.validate_every > 0 ? number % training_.validate_every == 0 : batch.ends_epoch;
       if (due || number == total_) {
         progress.end_line();
@@ -179,7 +180,7 @@ class Run {
   }
 
   void report() const {
-    const std::optional<Report> report = engine_.report();
+    const std::optional<Report> report = report_ ? report_ : engine_.report();
     if (!report || report->steps == 0) return;
     notice("Memory in the last pass: a peak of " + format_bytes(report->peak_bytes) + "; activations " +
            format_bytes(report->kept_bytes) + " kept, " + format_bytes(report->recomputed_bytes) + " recomputed, " +
@@ -198,7 +199,8 @@ class Run {
   std::vector<TensorSpec> trainable_;
   std::int64_t total_ = 0;
   RunState state_;
-  std::string validation_;  // The latest figures, as JSON.
+  std::string validation_;        // The latest figures, as JSON.
+  std::optional<Report> report_;  // Of the last training pass, which a validation replaces in the engine.
   std::int64_t saved_updates_ = 0;
   Clock::time_point saved_at_ = Clock::now();
 };

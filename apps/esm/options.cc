@@ -65,15 +65,19 @@ Policy parse_policy(const std::string& text) {
   for (std::string item; std::getline(items, item, ',');) {
     const std::size_t equals = item.find('=');
     const std::string place(trim(item.substr(equals + 1)));
-    placements[std::string(trim(item.substr(0, equals)))] =
-        static_cast<Placement>(choose(place, {"device", "offload", "remat"}));
+    const std::string name(trim(item.substr(0, equals)));
+    const auto placement = static_cast<Placement>(choose(place, {"device", "offload", "remat"}));
+    if (!placements.emplace(name, placement).second) throw std::invalid_argument(quote(name) + " is listed twice.");
   }
   return policies::custom(placements);
 }
 
 std::string parse_device(const std::string& text) {
-  const bool numbered = text.starts_with("cuda:") && text.size() == 6 && std::isdigit(text.back() & 0xff) != 0;
-  if (text == "cpu" || text == "cuda" || numbered) return text;
+  constexpr int kMostGpus = 128;  // torch's index is a signed byte.
+  if (text == "cpu" || text == "cuda") return text;
+  for (int index = 0; index < kMostGpus; ++index) {
+    if (text == "cuda:" + std::to_string(index)) return text;
+  }
   throw std::invalid_argument(quote(text) + " is not cpu, cuda or cuda:N.");
 }
 

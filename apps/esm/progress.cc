@@ -7,13 +7,17 @@
 #include <utility>
 
 namespace lowtide::esm {
+namespace {
 
+// "45 s", "3 min 20 s" or "2 h 5 min".
 std::string format_duration(double seconds) {
   const std::int64_t whole = std::llround(seconds);
   if (whole < 60) return std::to_string(whole) + " s";
   if (whole < 3600) return std::to_string(whole / 60) + " min " + std::to_string(whole % 60) + " s";
   return std::to_string(whole / 3600) + " h " + std::to_string(whole / 60 % 60) + " min";
 }
+
+}  // namespace
 
 Progress::Progress(std::int64_t total, double quiet_seconds)
     : total_(total), quiet_seconds_(quiet_seconds), terminal_(isatty(STDERR_FILENO) != 0) {}

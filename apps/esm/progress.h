@@ -6,9 +6,6 @@
 
 namespace lowtide::esm {
 
-// "45 s", "3 min 20 s" or "2 h 5 min".
-[[nodiscard]] std::string format_duration(double seconds);
-
 // Shows speed and time left on standard error: in one line that is rewritten on a terminal, else line by line.
 class Progress {
  public:

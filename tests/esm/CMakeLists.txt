@@ -6,8 +6,8 @@ function(add_esm_test name library)
   add_test(NAME ${name} COMMAND ${name}_test)
 endfunction()
 
-add_esm_test(esm lowtide_esm batches_test.cc fasta_test.cc labels_test.cc metrics_test.cc model_folder_test.cc
-             safetensors_test.cc)
+add_esm_test(esm lowtide_esm batches_test.cc fasta_test.cc finetune_test.cc labels_test.cc metrics_test.cc
+             model_folder_test.cc options_test.cc safetensors_test.cc)
 set_target_properties(esm_test PROPERTIES UNITY_BUILD ON)
 if(LOWTIDE_RUNTIME)
   add_esm_test(esm_engine lowtide_esm_engine engine_test.cc)
@@ -20,7 +20,7 @@ function(add_esm_fuzzer reader)
   set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
   target_compile_options(esm_fuzz_${reader} PRIVATE ${sanitizers} -O1 -g1)
   target_include_directories(esm_fuzz_${reader} PRIVATE "${PROJECT_SOURCE_DIR}/apps")
-  target_link_libraries(esm_fuzz_${reader} PRIVATE ${sanitizers} nlohmann_json::nlohmann_json z)
+  target_link_libraries(esm_fuzz_${reader} PRIVATE ${sanitizers} nlohmann_json::nlohmann_json ZLIB::ZLIB)
 endfunction()
 
 if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
