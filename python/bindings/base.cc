@@ -4,7 +4,6 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "base/nearest.h"
 #include "lowtide/budget_error.h"
 #include "lowtide/bytes.h"
 
@@ -41,7 +40,6 @@ void bind_base(nb::module_& module) {
   module.def("parse_bytes", &parse_bytes);
   module.def("parse_budget", &parse_budget);
   module.def("format_bytes", &format_bytes);
-  module.def("nearest_names", &nearest_names, nb::arg("word"), nb::arg("candidates"), nb::arg("count") = 3);
 }
 
 }  // namespace lowtide::python

@@ -8,6 +8,7 @@
 #include "compiled/blocks.h"
 #include "compiled/correction.h"
 #include "compiled/names.h"
+#include "compiled/placement.h"
 #include "compiled/stages.h"
 #include "platform/process.h"
 
@@ -20,7 +21,9 @@ void bind_compiled(nb::module_& module) {
       .def_ro("first_step", &Stage::first_step)
       .def_ro("end_step", &Stage::end_step)
       .def_ro("spare_bytes", &Stage::spare_bytes);
+  module.def("room_for_stages", &room_for_stages);
   module.def("split_stages", &split_stages);
+  module.def("nearest_placement", &nearest_placement);
   module.def("block_inputs", &block_inputs);
 
   nb::class_<Attempt>(module, "Attempt").def(nb::init<std::int64_t, std::int64_t, std::int64_t>());

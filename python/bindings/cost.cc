@@ -2,7 +2,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
 
 #include "cost/cost_model.h"
 
@@ -16,7 +15,6 @@ void bind_cost(nb::module_& module) {
       .def_ro("name", &DeviceProfile::name)
       .def_ro("is_gpu", &DeviceProfile::is_gpu)
       .def_ro("memory_bytes", &DeviceProfile::memory_bytes)
-      .def_ro("bytes_per_second", &DeviceProfile::bytes_per_second)
       .def_ro("link_bytes_per_second", &DeviceProfile::link_bytes_per_second)
       .def_ro("link_latency_seconds", &DeviceProfile::link_latency_seconds)
       .def(
@@ -29,7 +27,6 @@ void bind_cost(nb::module_& module) {
           "tf32"_a = false);
   module.def("device_profile", &device_profile);
   module.def("find_device_profile", &find_device_profile);
-  module.def("device_profile_names", &device_profile_names);
 }
 
 }  // namespace lowtide::python

@@ -85,7 +85,6 @@ void bind_report(nb::module_& module) {
       .def("__getstate__", &report_to_json)
       .def("__setstate__", [](Report* self, std::string_view text) { new (self) Report(report_from_json(text)); });
   module.def("report_of_plan", &report_of_plan, "graph"_a, "plan"_a);
-  module.def("report_to_json", &report_to_json);
   module.def("report_from_json", &report_from_json);
 }
 

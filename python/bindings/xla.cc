@@ -54,10 +54,7 @@ void bind_xla(nb::module_& parent) {
                return flags_to_store({platforms, given, own, environment, persist}, catalog);
              });
 
-  nb::class_<Bundle>(module, "Bundle")
-      .def_ro("manifest", &Bundle::manifest)
-      .def_ro("flags", &Bundle::flags)
-      .def("__str__", [](const Bundle& bundle) { return to_text(bundle); });
+  nb::class_<Bundle>(module, "Bundle").def_ro("manifest", &Bundle::manifest).def_ro("flags", &Bundle::flags);
   module.def("check_destination", &check_destination);
   module.def("read_bundle", &read_bundle, WithoutGil());
   module.def(

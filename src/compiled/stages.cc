@@ -31,6 +31,13 @@ std::vector<bool> ops_apart(const Graph& graph, const std::vector<OpId>& alone) 
 
 }  // namespace
 
+std::int64_t room_for_stages(std::int64_t target_bytes, std::int64_t planned_bytes, std::int64_t fixed_bytes,
+                             bool has_policy) {
+  const std::int64_t room = target_bytes - planned_bytes;
+  // With room to spare, the compiler would recompute all at once, and the policy save nothing.
+  return has_policy ? std::min(room, (planned_bytes - fixed_bytes) / 4) : room;
+}
+
 std::vector<Stage> split_stages(const Graph& graph, const Plan& plan, std::int64_t spare_bytes,
                                 const std::vector<OpId>& alone, std::int32_t break_step) {
   const Simulation simulation = simulate(graph, plan);

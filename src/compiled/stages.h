@@ -19,6 +19,11 @@ struct Stage {
   bool operator==(const Stage&) const = default;
 };
 
+// How far above its plan's peak a step may go, in return for longer stages. `fixed_bytes` are those that no plan
+// changes.
+[[nodiscard]] std::int64_t room_for_stages(std::int64_t target_bytes, std::int64_t planned_bytes,
+                                           std::int64_t fixed_bytes, bool has_policy);
+
 // The fewest stages that stay within `spare_bytes` of the plan's peak in whatever order their steps run. No stage runs
 // an op twice or fetches what it offloads. A loop, and each op in `alone`, has a stage to itself. A stage also starts
 // at `break_step`.

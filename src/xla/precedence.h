@@ -14,7 +14,7 @@ namespace lowtide::xla {
 struct ExportRequest {
   std::vector<std::string> platforms;                                            // In any letter case.
   std::vector<std::pair<std::string, std::vector<std::string>>> platform_flags;  // As the user wrote them.
-  std::vector<std::string> function_flags;  // What the function is compiled with anywhere, or its plan relies on.
+  std::vector<std::string> function_flags;  // What the function is compiled with anywhere.
   std::vector<std::string> environment;     // The words of XLA_FLAGS, which are not stored.
   bool persist = true;
 };

@@ -8,6 +8,7 @@
 #include "compiled/blocks.h"
 #include "compiled/correction.h"
 #include "compiled/names.h"
+#include "compiled/placement.h"
 #include "compiled/stages.h"
 #include "lowtide/planner.h"
 #include "lowtide/simulator.h"
@@ -72,6 +73,19 @@ TEST(Stages, BreakOnlyWhereTheyMust) {
   for (const Stage& stage : split_stages(graph, plain_plan(graph), 1'000'000, {2}, 6))
     starts.push_back(stage.first_step);
   EXPECT_THAT(starts, ElementsAre(0, 2, 3, 6));
+}
+
+TEST(Stages, GetAllTheRoomUnlessAPolicyWouldThenSaveNothing) {
+  EXPECT_EQ(room_for_stages(10'000, 500, 100, false), 9'500);
+  EXPECT_EQ(room_for_stages(10'000, 500, 100, true), 100);
+  EXPECT_EQ(room_for_stages(520, 500, 100, true), 20);
+}
+
+TEST(NearestPlacement, ChangesOnlyAnOffloadThatCannotBeMade) {
+  EXPECT_EQ(nearest_placement(Placement::offload, 128, true), Placement::offload);
+  EXPECT_EQ(nearest_placement(Placement::offload, 128, false), Placement::remat);
+  EXPECT_EQ(nearest_placement(Placement::offload, 127, true), Placement::device);
+  EXPECT_EQ(nearest_placement(Placement::remat, 127, true), Placement::remat);
 }
 
 TEST(Blocks, AreFoundAlongTheResidualStream) { EXPECT_THAT(block_inputs(residual_net(3, 2)), ElementsAre(0, 3, 6, 9)); }

@@ -8,8 +8,6 @@ import jax
 
 from lowtide import _core
 
-# Some compilers reject the copy of a value of a few elements, and offloading one gains nothing.
-_SMALLEST_OFFLOAD_BYTES = 128
 _STAND_IN = "a100"  # For an accelerator that the cost model does not know: only the ratios of its rates matter.
 
 NO_OFFLOADING = (
@@ -58,9 +56,7 @@ class Device:
 
     def nearest_placement(self, placement: str, size_bytes: int) -> str:
         """What becomes of a value on this device when a policy asks for `placement`."""
-        if placement != "offload":
-            return placement
-        return "device" if size_bytes < _SMALLEST_OFFLOAD_BYTES else "offload" if self.offloads else "remat"
+        return _core.nearest_placement(_core.Placement[placement], size_bytes, self.offloads).name
 
 
 def budget_bytes(budget: int | str) -> int:

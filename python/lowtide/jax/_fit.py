@@ -131,9 +131,7 @@ class Fit:
     def _plan(self, model: _model.Model, target: int) -> tuple[Run, _core.PlanResult]:
         self.searches += 1
         result = _core.plan(model.graph, target, effort=EFFORT)
-        spare_bytes = target - result.peak_bytes
-        if self.request.choices:  # With room to spare, XLA would recompute all at once, and the policy save nothing.
-            spare_bytes = min(spare_bytes, (result.peak_bytes - model.fixed_bytes) // 4)
+        spare_bytes = _core.room_for_stages(target, result.peak_bytes, model.fixed_bytes, bool(self.request.choices))
         return Emitter(model, result.plan, spare_bytes), result
 
     def _attempt(self, target: int) -> tuple[Candidate, int]:
