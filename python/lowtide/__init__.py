@@ -3,17 +3,16 @@
 `lowtide.torch` and `lowtide.jax` are imported on first use, so that each needs only its own framework.
 """
 
-import importlib
-from types import ModuleType
-from typing import TYPE_CHECKING
+import importlib as _importlib
+import typing as _typing
 
 from lowtide._errors import BudgetError
 
 __all__ = ["BudgetError"]
 
-if not TYPE_CHECKING:  # A type checker would take every missing name for a module.
+if not _typing.TYPE_CHECKING:  # A type checker would take every missing name for a module.
 
-    def __getattr__(name: str) -> ModuleType:
+    def __getattr__(name: str) -> _typing.Any:
         if name in ("jax", "policies", "torch"):
-            return importlib.import_module(f"lowtide.{name}")
+            return _importlib.import_module(f"lowtide.{name}")
         raise AttributeError(f"module 'lowtide' has no attribute {name!r}")

@@ -1,8 +1,4 @@
-"""Turns whatever `policy=` accepts into the core's `Policy`, for both front ends.
-
-The core has the rest: `_core.is_none(policy)`, `_core.unmatched_names_warning(policy, seen_names)` and
-`_core.encode_policy(policy)`, which gives the text and the list of callables that its ids index.
-"""
+"""Turns whatever `policy=` accepts into the core's `Policy`, for both front ends."""
 
 import warnings
 from collections.abc import Callable, Mapping

@@ -3,7 +3,7 @@
 What these do not list is recomputed. Policies print as they are written, and compare by what they keep.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable as _Iterable
 
 from lowtide import _core
 from lowtide._core import Policy, TensorInfo
@@ -38,7 +38,7 @@ checkpoint_dots: Policy = dots_saveable
 checkpoint_dots_with_no_batch_dims: Policy = dots_with_no_batch_dims_saveable
 
 
-def _names(argument: str, names: Iterable[str]) -> list[str]:
+def _names(argument: str, names: _Iterable[str]) -> list[str]:
     if isinstance(names, str):
         raise TypeError(f"{argument} takes a list of names, not one string: write [{names!r}].")
     listed = list(names)
@@ -70,8 +70,8 @@ def offload_dot_with_no_batch_dims(offload_src: str, offload_dst: str) -> Policy
 
 def save_and_offload_only_these_names(
     *,
-    names_which_can_be_saved: Iterable[str],
-    names_which_can_be_offloaded: Iterable[str],
+    names_which_can_be_saved: _Iterable[str],
+    names_which_can_be_offloaded: _Iterable[str],
     offload_src: str,
     offload_dst: str,
 ) -> Policy:
