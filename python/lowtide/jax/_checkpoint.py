@@ -10,8 +10,8 @@ from typing import Any
 import jax
 from jax.ad_checkpoint import Offloadable, Recompute, Saveable
 
-from lowtide.jax import _internals, _report, _static
-from lowtide.jax._device import NO_OFFLOADING, Device
+from lowtide.jax import _internals, _notes, _static
+from lowtide.jax._device import Device
 from lowtide.jax._policy import AnyPolicy, Choices
 from lowtide.jax._program import Importer, Program
 
@@ -67,8 +67,8 @@ class _Region:
             and Device("cuda").nearest_placement(self._choices.place_value(op, var) or "remat", var.bytes) == "offload"
         ]
         idle = sorted({var.name for var in offloaded if var.name} - _read_later(program))
-        notes = [self._choices.unmatched_names(program.names()), _report.no_effect(idle) if idle else ""]
-        notes.append(NO_OFFLOADING if offloaded and jax.default_backend() == "cpu" else "")
+        notes = [self._choices.unmatched_names(program.names()), _notes.no_effect(idle) if idle else ""]
+        notes.append(_notes.NO_OFFLOADING if offloaded and jax.default_backend() == "cpu" else "")
         for note in filter(None, notes):
             warnings.warn(note, stacklevel=4)
         return bool(offloaded)

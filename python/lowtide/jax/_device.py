@@ -10,10 +10,6 @@ from lowtide import _core
 
 _STAND_IN = "a100"  # For an accelerator that the cost model does not know: only the ratios of its rates matter.
 
-NO_OFFLOADING = (
-    "XLA's CPU backend does not move values to pinned_host, so on a CPU lowtide recomputes what the policy offloads."
-)
-
 
 @dataclass(frozen=True)
 class Device:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from lowtide import _core
-from lowtide.jax import _device, _internals, _model, _report
+from lowtide.jax import _device, _internals, _model, _notes, _report
 from lowtide.jax._device import Device
 from lowtide.jax._policy import AnyPolicy, Choices
 from lowtide.jax._program import Importer
@@ -156,11 +156,11 @@ def estimate(
     choice = _core.choose_names(model.graph, budget_bytes)
     plain = _core.simulate(model.graph, _core.plain_plan(model.graph))
 
-    notes = _report.policy_notes(estimator.choices, model, target) if estimator.choices else []
+    notes = _notes.policy_notes(estimator.choices, model, target) if estimator.choices else []
     if not choice.placements:
         notes.append("No value has a name, so there is nothing to choose. Name some with checkpoint_name.")
     if estimator.importer.unknown:
-        notes.append(_report.unknown_note(estimator.importer.unknown))
+        notes.append(_notes.unknown_note(estimator.importer.unknown))
     largest = estimator.largest_batch(budget_bytes, size, notes)
     return Estimate(
         device=target.profile.name,

@@ -9,17 +9,17 @@ from typing import Any, NoReturn
 import jax
 
 from lowtide import _core
-from lowtide.jax import _internals, _model, _report, _sharding
+from lowtide.jax import _internals, _model, _notes, _sharding
 from lowtide.jax._device import Device
 from lowtide.jax._emit import Emitter
 from lowtide.jax._policy import Choices
-from lowtide.jax._program import Importer
+from lowtide.jax._program import Importer, Op
 from lowtide.jax._regions import with_regions
 
 Run = Callable[..., list[Any]]  # From the flat inputs of a step's jaxpr to its flat outputs.
 
-UNLIMITED = 1 << 60
-EFFORT = 0.1  # The search has to take less time than XLA's compiler does.
+_UNLIMITED = 1 << 60
+_EFFORT = 0.1  # The search has to take less time than XLA's compiler does.
 
 
 @dataclass
@@ -69,10 +69,10 @@ class Fit:
         self.searches = 0
         self.plain: Candidate | None = None
         self.importer = Importer()
-        self._budget = UNLIMITED if request.budget_bytes is None else request.budget_bytes
+        self._budget = _UNLIMITED if request.budget_bytes is None else request.budget_bytes
         self.chosen = self._search()
         if request.choices:
-            for sentence in _report.policy_notes(request.choices, self.model, request.device):
+            for sentence in _notes.policy_notes(request.choices, self.model, request.device):
                 warnings.warn(sentence, stacklevel=4)
 
     @functools.cached_property
@@ -130,7 +130,7 @@ class Fit:
 
     def _plan(self, model: _model.Model, target: int) -> tuple[Run, _core.PlanResult]:
         self.searches += 1
-        result = _core.plan(model.graph, target, effort=EFFORT)
+        result = _core.plan(model.graph, target, effort=_EFFORT)
         spare_bytes = _core.room_for_stages(target, result.peak_bytes, model.fixed_bytes, bool(self.request.choices))
         return Emitter(model, result.plan, spare_bytes), result
 
@@ -145,10 +145,38 @@ class Fit:
     def _refuse(self, smallest: Candidate) -> NoReturn:
         fixed = min(self.model.fixed_bytes, smallest.size_bytes)
         parts = smallest.parts or {"arguments and outputs": fixed, "temporaries": smallest.size_bytes - fixed}
-        advice = _report.advice(self, smallest)
+        advice = _advice(self, smallest)
         _core.raise_budget_error(self._budget, smallest.size_bytes, list(parts.items()), self.request.place, advice)
         raise AssertionError("unreachable")
 
 
 def _by_platform(on_cpu: Run, elsewhere: Run, *inputs: Any) -> list[Any]:
     return jax.lax.platform_dependent(cpu=lambda: on_cpu(*inputs), default=lambda: elsewhere(*inputs))
+
+
+def _largest(fit: Fit, result: Any) -> str:
+    model = fit.model
+    makers = {var: kernel.root for kernel in model.kernels for var in kernel.root.outputs}
+    alive = [model.values[at] for at in result.alive_at_peak[:3]]
+    listed = ", ".join(f"{_core.format_bytes(var.bytes)} from {_where(makers[var])}" for var in alive if var.bytes)
+    return f"The peak is in {_where(model.kernels[result.peak_op].root)}" + (f", with {listed}. " if listed else ". ")
+
+
+def _where(op: Op) -> str:
+    return f"{op.name} at {op.module}" if op.module else op.name
+
+
+def _advice(fit: Fit, smallest: Candidate) -> str:
+    text = _largest(fit, smallest.result) if smallest.result else ""
+    text += f"Raise the budget to {smallest.size_bytes} bytes, or shrink the batch."
+    if smallest.parts and not any(fit.request.inputs.donated) and 10 * smallest.parts["outputs"] > smallest.size_bytes:
+        text += " With donate_argnums, lowtide.jax.jit writes outputs over the arguments that they replace."
+    if fit.request.nested and not fit.request.sharded and jax.device_count() > 1:
+        text += (
+            " Inside jax.jit, lowtide cannot see how arguments are sharded: for a sharded step, use lowtide.jax.jit."
+        )
+    if fit.request.choices:
+        text += f" The policy {fit.request.choices!r} fixes choices that the planner might make otherwise."
+    if fit.importer.unknown:
+        text += " " + _notes.unknown_note(fit.importer.unknown)
+    return text

@@ -2,19 +2,12 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING, Any
-
-import jax
 
 from lowtide import _core
 from lowtide.jax import _containers
-from lowtide.jax._device import NO_OFFLOADING, Device
+from lowtide.jax._fit import Fit
 from lowtide.jax._model import Model
-from lowtide.jax._policy import Choices
-from lowtide.jax._program import Op
-
-if TYPE_CHECKING:
-    from lowtide.jax._fit import Candidate, Fit
+from lowtide.jax._notes import NO_OFFLOADING, policy_notes, unknown_note
 
 _size = _core.format_bytes
 
@@ -27,7 +20,7 @@ def _bodies(model: Model, plan: _core.Plan) -> Iterator[tuple[Model, _core.Plan,
         yield (body, loop.body, loop.segments) if loop else (body, _core.plain_plan(body.graph), [])
 
 
-def saved_tensors(model: Model, plan: _core.Plan, trips: int = 1, replayed: bool = False) -> list[_core.SavedTensor]:
+def _saved_tensors(model: Model, plan: _core.Plan, trips: int = 1, replayed: bool = False) -> list[_core.SavedTensor]:
     """What the backward pass reads. A value in a loop counts for all trips."""
     steps = Counter((step.kind, step.id) for step in plan.steps)
     ids = {var: at for at, var in enumerate(model.values)}
@@ -48,38 +41,17 @@ def saved_tensors(model: Model, plan: _core.Plan, trips: int = 1, replayed: bool
             placement = "remat" if replayed else "offload" if var in body.hosted and not segments else "device"
             size = trips * checkpoints * var.bytes
             tensors.append(_core.SavedTensor(var.name, region.forward.module, "carry", size, placement))
-        tensors += saved_tensors(body, body_plan, trips * count, replayed or bool(segments))
+        tensors += _saved_tensors(body, body_plan, trips * count, replayed or bool(segments))
     return tensors
 
 
-def loop_notes(model: Model, plan: _core.Plan) -> Iterator[str]:
+def _loop_notes(model: Model, plan: _core.Plan) -> Iterator[str]:
     for body, body_plan, segments in _bodies(model, plan):
         if segments:
             op = body.region.forward
             lengths = ", then of ".join(f"{length:,}" for length in segments)
             yield f"The scan of {_containers.trips(op):,} steps at {op.module} is run again in segments of {lengths}."
-        yield from loop_notes(body, body_plan)
-
-
-def policy_notes(choices: Choices, model: Model, device: Device) -> list[str]:
-    """Where a policy did not do what it says."""
-    models = list(model.walk())
-    notes = [choices.unmatched_names({name for each in models for name in each.program.names()})]
-    offloaded = {var for each in models for var, place in each.chosen.items() if place == "offload"}
-    if offloaded and not device.offloads:
-        notes.append(NO_OFFLOADING)
-    useful = {var.name for each in models for var in each.needed_backward()}
-    asked = {var.name for each in models for var, place in each.chosen.items() if place != "remat" and var.name}
-    if idle := sorted(asked.intersection(var.name for var in offloaded) - useful):
-        notes.append(no_effect(idle))
-    return list(filter(None, notes))
-
-
-def no_effect(names: list[str]) -> str:
-    return (
-        f"Offloading {', '.join(map(repr, names))} has no effect: the backward pass of its block does not read it. "
-        "To offload what one block hands to the next, name it where the next block starts."
-    )
+        yield from _loop_notes(body, body_plan)
 
 
 def fill(report: _core.Report, model: Model, plan: _core.Plan, offloaded_names: Collection[str] = ()) -> None:
@@ -88,7 +60,7 @@ def fill(report: _core.Report, model: Model, plan: _core.Plan, offloaded_names: 
         _core.SavedTensor(each.name, each.module, each.op, each.bytes, "offload")
         if each.name in offloaded_names
         else each
-        for each in saved_tensors(model, plan)
+        for each in _saved_tensors(model, plan)
     ]
     report.graph, report.plan, report.tensors = model.graph, plan, tensors
     report.kept_bytes, report.recomputed_bytes, report.offloaded_bytes = (
@@ -97,14 +69,7 @@ def fill(report: _core.Report, model: Model, plan: _core.Plan, offloaded_names: 
     )
 
 
-def unknown_note(primitives: set[str]) -> str:
-    return (
-        f"lowtide does not know what {', '.join(sorted(primitives))} does, nor its time and scratch memory: "
-        "each call is kept whole and runs once."
-    )
-
-
-def _notes(fit: "Fit", plan: _core.Plan) -> Iterator[str]:
+def _notes(fit: Fit, plan: _core.Plan) -> Iterator[str]:
     request, result = fit.request, fit.chosen.result
     if result is None:
         yield "The step fits as it is written, and is left alone."
@@ -119,7 +84,7 @@ def _notes(fit: "Fit", plan: _core.Plan) -> Iterator[str]:
             yield f"The plan is predicted to take {slowdown:.2f} times as long as a plain step."
         if fit.importer.checkpointed:
             yield "The step's own jax.checkpoint regions were planned afresh. Pass policy= to fix choices."
-        yield from loop_notes(fit.model, plan)
+        yield from _loop_notes(fit.model, plan)
         if fit.importer.unknown:
             yield unknown_note(fit.importer.unknown)
     policy = policy_notes(request.choices, fit.model, request.device) if request.choices else []
@@ -132,7 +97,7 @@ def _notes(fit: "Fit", plan: _core.Plan) -> Iterator[str]:
         yield f"The peak is lowtide's prediction, and was not held against a compiled program: {request.unverified}."
 
 
-def report(fit: "Fit", steps: int) -> _core.Report:
+def report(fit: Fit, steps: int) -> _core.Report:
     chosen = fit.chosen
     plan = chosen.result.plan if chosen.result else _core.plain_plan(fit.model.graph)
     report = _core.Report()
@@ -143,31 +108,3 @@ def report(fit: "Fit", steps: int) -> _core.Report:
     report.steps, report.searches = steps, fit.searches
     report.notes = list(_notes(fit, plan))
     return report
-
-
-def _largest(fit: "Fit", result: Any) -> str:
-    model = fit.model
-    makers = {var: kernel.root for kernel in model.kernels for var in kernel.root.outputs}
-    alive = [model.values[at] for at in result.alive_at_peak[:3]]
-    listed = ", ".join(f"{_size(var.bytes)} from {_where(makers[var])}" for var in alive if var.bytes)
-    return f"The peak is in {_where(model.kernels[result.peak_op].root)}" + (f", with {listed}. " if listed else ". ")
-
-
-def _where(op: Op) -> str:
-    return f"{op.name} at {op.module}" if op.module else op.name
-
-
-def advice(fit: "Fit", smallest: "Candidate") -> str:
-    text = _largest(fit, smallest.result) if smallest.result else ""
-    text += f"Raise the budget to {smallest.size_bytes} bytes, or shrink the batch."
-    if smallest.parts and not any(fit.request.inputs.donated) and 10 * smallest.parts["outputs"] > smallest.size_bytes:
-        text += " With donate_argnums, lowtide.jax.jit writes outputs over the arguments that they replace."
-    if fit.request.nested and not fit.request.sharded and jax.device_count() > 1:
-        text += (
-            " Inside jax.jit, lowtide cannot see how arguments are sharded: for a sharded step, use lowtide.jax.jit."
-        )
-    if fit.request.choices:
-        text += f" The policy {fit.request.choices!r} fixes choices that the planner might make otherwise."
-    if fit.importer.unknown:
-        text += " " + unknown_note(fit.importer.unknown)
-    return text
