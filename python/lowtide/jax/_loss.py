@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from lowtide import _core
+from lowtide.jax import _internals
 
 Head = tuple[jax.Array, jax.Array | None]
 SliceLosses = Callable[[jax.Array, Head, jax.Array], jax.Array]
@@ -63,7 +64,7 @@ def linear_cross_entropy(
             return losses.reshape(-1)[: labels.size].reshape(labels.shape)
         total = losses.sum()
     else:
-        total = _total(slice_losses, rows, (weight, bias), targets)
+        total = _total(slice_losses, *_varying_alike((rows, (weight, bias), targets)))
     count = (flat_labels != ignore_index).sum()
     # Dividing by a count of zero must give NaN, yet leave the gradients zero.
     total = jnp.where(count > 0, total, 0)
@@ -96,6 +97,20 @@ def _sliced(rows: jax.Array, labels: jax.Array, most_tokens: int, ignore_index: 
     rows = jax.lax.pad(rows, jnp.zeros((), rows.dtype), [(0, filling, 0), (0, 0, 0)])
     labels = jax.lax.pad(labels, jnp.int32(ignore_index), [(0, filling, 0)])
     return rows.reshape(slices, length, rows.shape[1]), labels.reshape(slices, length)
+
+
+def _varying_alike(arrays: Any) -> Any:
+    """In a `shard_map`, the rule below would sum a replicated array's gradient over the devices, and JAX again."""
+
+    def axes(array: jax.Array) -> frozenset[Any]:
+        return _internals.varying_axes(jax.typeof(array))
+
+    def cast(array: jax.Array) -> jax.Array:
+        missing = tuple(wanted - axes(array))
+        return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+    wanted = frozenset[Any]().union(*map(axes, jax.tree.leaves(arrays)))
+    return jax.tree.map(cast, arrays)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import lowtide.jax
-from python.jax.support import assert_same, batch, compile_, layer, scanned, share_of, size, unrolled, weights
+from python.jax.support import assert_same, batch, compile_, layer, normal, scanned, share_of, size, unrolled, weights
 
 DEVICES = "--xla_force_host_platform_device_count=4"
 LAYOUTS = {
@@ -108,3 +108,15 @@ class TestSharded:
         budgeted = lowtide.jax.value_and_grad(unrolled(), budget=share_of(plain, 0.6))
         assert_same(budgeted(*args), plain(*args))
         assert any("for one device" in note for note in budgeted.report().notes)
+
+    def test_the_split_loss_in_a_shard_map_sums_each_gradient_once(self):
+        def local(hidden, weight, bias, labels):
+            loss = lowtide.jax.linear_cross_entropy(hidden, weight, labels, bias=bias, slice_tokens=3)
+            return jax.lax.pmean(loss, "x")
+
+        def plain(hidden, weight, bias, labels):
+            return -jnp.take_along_axis(jax.nn.log_softmax(hidden @ weight.T + bias), labels[:, None], 1).mean()
+
+        sharded = jax.shard_map(local, mesh=placed("data")[0], in_specs=(P("x"), P(), P(), P("x")), out_specs=P())
+        args = normal(16, 8), normal(20, 8, seed=1), normal(20, seed=2), jnp.arange(16)
+        assert_same(*(jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(*args) for loss in (sharded, plain)))
