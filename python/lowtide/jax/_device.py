@@ -55,11 +55,14 @@ class Device:
         return _core.nearest_placement(_core.Placement[placement], size_bytes, self.offloads).name
 
 
-def budget_bytes(budget: int | str) -> int:
-    """Reads bytes, "6GiB", "80%" or "auto". The last two are shares of the default device's memory."""
+def budget_bytes(budget: int | str, memory_bytes: int | None = None) -> int:
+    """Reads bytes, "6GiB", "80%" or "auto". The last two are shares of `memory_bytes`, or of the default device's."""
     if isinstance(budget, bool) or not isinstance(budget, numbers.Real | str):
         raise TypeError(f'A budget is a number of bytes or a text such as "6GiB", "80%" or "auto", not {budget!r}.')
     text = str(budget)
+    if memory_bytes:
+        return _core.parse_budget(text, memory_bytes)
+    # Asking for a device starts JAX's backend, which must wait for `jax.distributed.initialize`.
     if "%" not in text and "auto" not in text.lower():
         return _core.parse_bytes(text)
     stats = jax.local_devices()[0].memory_stats() or {}

@@ -150,7 +150,7 @@ def estimate(
         raise ValueError(f"size is {size}, but a batch has at least one example.")
     target = Device.default() if device is None else Device.named(device)
     known_bytes = target.profile.memory_bytes if device else None
-    budget_bytes = _device.budget_bytes((known_bytes or "auto") if budget is None else budget)
+    budget_bytes = _device.budget_bytes((known_bytes or "auto") if budget is None else budget, known_bytes)
     estimator = _Estimator(loss, params, make_batch, optimizer, target, policy)
     model = estimator.model(size)
     choice = _core.choose_names(model.graph, budget_bytes)

@@ -59,6 +59,10 @@ def test_a_model_far_larger_than_this_machine_offloads_costly_products():
     assert found.fits and found.choices["mlpwi"] == "offload" and found.report().offloaded_bytes > 0
 
 
+def test_a_share_is_of_the_named_devices_memory():
+    assert estimate(device="a100", budget="50%").budget_bytes == estimate(device="a100").budget_bytes // 2
+
+
 def test_an_optimizer_adds_its_state():
     weight_bytes = sum(4 * shape.size for shape in SHAPES.values())
     extra = estimate(optimizer=optax.adam(0.1)).peak_bytes - estimate().peak_bytes
