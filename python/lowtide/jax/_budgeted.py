@@ -2,6 +2,7 @@
 
 import functools
 import types
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -60,6 +61,9 @@ class Jitted:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if jax.config.jax_disable_jit:
+            warnings.warn("With jit disabled, the step runs as written, without its budget or policy.", stacklevel=2)
+            return self._plain(*args, **kwargs)
         traced = self._plain.trace(*args, **kwargs)
         fit = self._fit(traced, args, kwargs)
         self._steps += 1
@@ -114,6 +118,8 @@ class Jitted:
 
     def _request(self, traced: Any, args: Any, kwargs: Any, placements: Sequence[Any], platform: str | None) -> Request:
         jaxpr = _internals.traced_jaxpr(traced)
+        if any(jax.export.is_symbolic_dim(size) for aval in jaxpr.in_avals for size in getattr(aval, "shape", ())):
+            raise ValueError("A plan holds for one size, so a budgeted step needs concrete shapes, not symbolic ones.")
         nested = _internals.is_tracing()
         stage = _stage_alone(jaxpr) if nested else self._stage_whole(traced, args, kwargs)
         unverified = "the step uses the axes of a shard_map or vmap around it" * (

@@ -128,6 +128,20 @@ def test_a_derivative_of_a_planned_step_keeps_custom_rules():
     assert_same(actual, jax.jit(jax.grad(loss))(weights(), batch()))
 
 
+def test_with_jit_disabled_the_step_runs_as_written_and_says_so():
+    args = weights(), batch()
+    budgeted = lowtide.jax.jit(jax.value_and_grad(unrolled()), budget=share_of(plain(), 0.5))
+    with jax.disable_jit(), pytest.warns(UserWarning, match="without its budget"):
+        actual = budgeted(*args)
+    assert_same(actual, plain()(*args))
+
+
+def test_symbolic_shapes_are_refused():
+    step = jax.jit(lowtide.jax.value_and_grad(jnp.sum, budget="1GiB"))
+    with pytest.raises(ValueError, match="concrete shapes"):
+        step.trace(jax.ShapeDtypeStruct(jax.export.symbolic_shape("b"), "float32"))
+
+
 def test_a_plan_for_cuda_offloads_and_says_that_it_is_unverified():
     def loss(w, x):  # Products that take far longer than a copy of what they give.
         for each in w:
