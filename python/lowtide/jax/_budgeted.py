@@ -4,7 +4,6 @@ import functools
 import types
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -19,17 +18,6 @@ from lowtide.jax._model import Inputs
 from lowtide.jax._policy import AnyPolicy, Choices
 
 _PLATFORMS = {"cuda": "gpu", "rocm": "gpu"}  # Lowering's names, and the names that devices give.
-
-
-@dataclass(frozen=True)
-class Planned:
-    """A step for one platform, as `lowtide.jax.export` needs it."""
-
-    function: Any  # A `jax.jit`.
-    xla_flags: tuple[str, ...]  # Those that the plan relies on.
-    budget_bytes: int | None
-    peak_bytes: int
-    verified: bool  # Whether `peak_bytes` comes from a compiled program.
 
 
 def _tracers(args: Any, kwargs: Any) -> list[Any]:
@@ -95,9 +83,9 @@ class Jitted:
             raise RuntimeError("There is no report before the function has been called or lowered.")
         return _report.report(self._latest, self._steps)
 
-    def _planned(self, *args: Any, platform: str | None = None) -> Planned:
-        fit = self._fit(self._plain.trace(*args), args, {}, platform)
-        return Planned(fit.chosen.jitted, (), self._budget_bytes, fit.chosen.size_bytes, fit.chosen.parts is not None)
+    def _planned(self, *args: Any, platform: str | None = None) -> Any:
+        """The `jax.jit` that follows the plan for these arguments."""
+        return self._fit(self._plain.trace(*args), args, {}, platform).chosen.jitted
 
     def _jit(self, run: Run, traced: Any) -> Any:
         tree = traced.out_tree
@@ -206,7 +194,7 @@ class ValueAndGrad:
 
     def __init__(self, stock: Callable[..., Any], argnums: Sequence[int], budget: Any, policy: AnyPolicy) -> None:
         functools.update_wrapper(self, stock, updated=())
-        self._stock, self._argnums = stock, argnums
+        self._stock, self._argnums, self._policy = stock, argnums, policy
 
         def flat(static: _static.Static, arrays: list[Any]) -> Any:
             args, kwargs = static.merge(arrays)
@@ -230,6 +218,10 @@ class ValueAndGrad:
     def report(self) -> _core.Report:
         """The plan and the compiled size of the latest call."""
         return self._jitted.report()
+
+    def _as_step(self) -> Jitted:
+        """The same as a whole step, of which every argument is traced."""
+        return Jitted(self._stock, self._jitted._budget_bytes, self._policy)
 
 
 def _as_array(leaf: Any) -> Any:

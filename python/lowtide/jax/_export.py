@@ -13,7 +13,7 @@ import jax
 import jaxlib
 
 from lowtide import _core
-from lowtide.jax import _export_budget, _export_flags, _export_weights
+from lowtide.jax import _export_budget, _export_flags, _export_weights, _internals
 from lowtide.jax import _export_tree as trees
 
 AnyMesh: TypeAlias = jax.sharding.Mesh | jax.sharding.AbstractMesh
@@ -69,18 +69,17 @@ def export(
     arguments = jax.tree.map(_free_of_device, (params, *inputs))
     mesh = mesh if mesh is not None else _mesh_of(arguments)
     with _using(mesh):
-        plans = {name: _export_budget.planned(fn, arguments, name) for name in names}
-        replicate_over = mesh if _mesh_of(arguments) is None else None
-        first, _, budget_bytes = plans[names[0]]
-        jitted = _jitted(first, replicate_over)
+        plans, budget_bytes = _export_budget.planned(fn, arguments, names)
+        jitted = _jitted(plans.get(names[0], fn), mesh if _mesh_of(arguments) is None else None)
         traced = jitted.trace(*arguments)
-        stored = flags_to_store([*(flag for plan in plans.values() for flag in plan[1]), *_own_flags(traced)])
+        # `jax.export` would drop the function's own options.
+        stored = flags_to_store([f"--{name}={value}" for name, value in _internals.compiler_options(traced)])
         exported = jax.export.export(jitted, platforms=names)(*arguments)
         # XLA fuses a program for several platforms in another way, which can undo a plan.
         singles = {
-            name: jax.export.export(_jitted(plan[0], replicate_over), platforms=[name])(*arguments)
+            name: jax.export.export(plan, platforms=[name])(*arguments)
             for name, plan in plans.items()
-            if budget_bytes is not None and len(names) > 1
+            if len(names) > 1
         }
     mesh = _checked_mesh(mesh, exported)
     description = _describe(exported, traced, mesh)
@@ -152,11 +151,6 @@ def _device_ids(mesh: AnyMesh | None) -> list[int]:
     if isinstance(mesh, jax.sharding.Mesh):
         return [device.id for device in mesh.devices.flat]
     return [] if mesh is None else list(range(mesh.size))
-
-
-def _own_flags(traced: Any) -> list[str]:
-    """The `compiler_options` given to `jax.jit`, which `jax.export` would drop."""
-    return [f"--{name}={value}" for name, value in traced._params["compiler_options_kvs"]]
 
 
 def _describe(exported: jax.export.Exported, traced: Any, mesh: AnyMesh | None) -> dict[str, Any]:

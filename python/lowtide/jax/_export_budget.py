@@ -7,23 +7,19 @@ import jax
 
 from lowtide import _core
 from lowtide.jax._budgeted import Jitted, ValueAndGrad
+from lowtide.jax._fit import compiled_parts
 
 
 def planned(
-    fn: Callable[..., Any], arguments: tuple[Any, ...], platform: str
-) -> tuple[Callable[..., Any], Sequence[str], int | None]:
-    """The function to export for `platform`, the flags that its plan relies on, and its budget, if it has one."""
-    if not isinstance(fn, Jitted | ValueAndGrad):
-        return fn, (), None
-    sizes = (size for leaf in jax.tree.leaves(arguments) for size in getattr(leaf, "shape", ()))
-    if any(map(jax.export.is_symbolic_dim, sizes)):
-        raise ValueError(
-            "A budget holds for one size, so a budgeted step is exported at concrete shapes, not symbolic."
-        )
-    if isinstance(fn, ValueAndGrad):
-        return fn, (), fn._jitted._budget_bytes
-    plan = fn._planned(*arguments, platform=None if platform == jax.export.default_export_platform() else platform)
-    return plan.function, plan.xla_flags, plan.budget_bytes
+    fn: Callable[..., Any], arguments: tuple[Any, ...], platforms: Sequence[str]
+) -> tuple[dict[str, Any], int | None]:
+    """For a budgeted step, its `jax.jit` for each platform, and its budget unless it has only a policy."""
+    step = fn._as_step() if isinstance(fn, ValueAndGrad) else fn
+    if not isinstance(step, Jitted):
+        return {}, None
+    here = jax.export.default_export_platform()
+    plans = {name: step._planned(*arguments, platform=None if name == here else name) for name in platforms}
+    return plans, step._budget_bytes
 
 
 def verify(
@@ -38,12 +34,7 @@ def verify(
         jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=s) for a, s in zip(exported.in_avals, shardings, strict=True)
     ]
     call = jax.jit(exported.call, donate_argnums=donated, compiler_options=flags[here])
-    sizes: Any = call.lower(*exported.in_tree.unflatten(specs)[0]).compile().memory_analysis()
-    parts = {
-        "arguments": sizes.argument_size_in_bytes,
-        "outputs": sizes.output_size_in_bytes - sizes.alias_size_in_bytes,
-        "temporaries": sizes.temp_size_in_bytes,
-    }
+    parts = compiled_parts(call.lower(*exported.in_tree.unflatten(specs)[0]))
     peak = sum(parts.values())
     if peak > budget_bytes:
         place = f"{exported.fun_name} as exported for {here}, with its XLA flags"

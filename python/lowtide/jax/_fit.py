@@ -47,18 +47,23 @@ class Candidate:
     size_bytes: int
 
 
-def _measure(traced: Any) -> dict[str, int] | None:
-    try:
-        analysis = traced.lower().compile().memory_analysis()
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):  # A TPU's compiler refuses a program that cannot fit.
-            raise
-        return None
+def compiled_parts(lowered: Any) -> dict[str, int]:
+    """The bytes that a budget bounds."""
+    analysis = lowered.compile().memory_analysis()
     return {
         "arguments": analysis.argument_size_in_bytes,
         "outputs": analysis.output_size_in_bytes - analysis.alias_size_in_bytes,
         "temporaries": analysis.temp_size_in_bytes,
     }
+
+
+def _measure(traced: Any) -> dict[str, int] | None:
+    try:
+        return compiled_parts(traced.lower())
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):  # A TPU's compiler refuses a program that cannot fit.
+            raise
+        return None
 
 
 class Fit:

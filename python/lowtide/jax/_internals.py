@@ -97,6 +97,11 @@ def captured_tracers(traced: Any) -> list[Any]:
     return list(traced._consts)
 
 
+def compiler_options(traced: Any) -> Sequence[tuple[str, Any]]:
+    """Those that were given to `jax.jit`."""
+    return traced._params["compiler_options_kvs"]
+
+
 def open_jaxpr(jaxpr: Any) -> tuple[list[Any], list[Any], list[Any], list[Any], list[Any]]:
     """The constants' values, the constants, the inputs, the equations and the outputs of an open or closed jaxpr."""
     inner = getattr(jaxpr, "jaxpr", jaxpr)

@@ -169,6 +169,27 @@ def test_a_budgeted_step_keeps_its_budget(tmp_path):
         lowtide.jax.export(step, layers, jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 16"), "f"), path=tmp_path)
 
 
+def test_value_and_grad_is_planned_for_the_platform_that_it_is_exported_for(tmp_path):
+    def loss(_, layers, x):  # Products that take far longer than a copy of what they give.
+        return functools.reduce(lambda x, w: jnp.sin(x @ w) @ w.T, layers, x).sum()
+
+    layers, x = [jax.ShapeDtypeStruct((65536, 4096), "f")] * 8, jax.ShapeDtypeStruct((65536, 65536), "f")
+    step = lowtide.jax.value_and_grad(loss, 1, budget="90GiB")
+    lowtide.jax.export(step, None, layers, x, path=tmp_path, platforms=["cuda"])
+    assert "pinned_host" in jax.export.deserialize(bytearray((tmp_path / "model.jax").read_bytes())).mlir_module()
+
+
+def test_a_step_with_only_a_policy_gets_a_program_for_each_platform(tmp_path):
+    def loss(params, x):
+        return jnp.sin(linear(params, x)).sum()
+
+    step = lowtide.jax.value_and_grad(loss, policy="full")
+    lowtide.jax.export(step, PARAMS, X, path=tmp_path, platforms=["cuda", "cpu"])
+    assert sorted(os.listdir(tmp_path / "programs")) == ["cpu.jax", "cuda.jax"]
+    close = functools.partial(np.testing.assert_allclose, atol=1e-5)
+    jax.tree.map(close, lowtide.jax.load(tmp_path)(X), jax.value_and_grad(loss)(PARAMS, X))
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class Layer:

@@ -202,14 +202,14 @@ def test_a_budgeted_step_offloads_what_the_policy_says_when_lowered_for_cuda(mod
     step = jax.value_and_grad(model(named_layer))
     for_gpu = lowtide.jax.jit(step, budget="1GiB", policy={"mlpwi": "offload"})
     planned = for_gpu._planned(weights(), batch(), platform="cuda")
-    assert not planned.verified and for_gpu.report().offloaded_bytes == 6 * 256 * 64 * 4
-    assert_same(planned.function(weights(), batch()), jax.jit(step)(weights(), batch()))
+    assert for_gpu.report().offloaded_bytes == 6 * 256 * 64 * 4
+    assert_same(planned(weights(), batch()), jax.jit(step)(weights(), batch()))
 
 
 def test_a_scans_carry_is_offloaded_by_the_name_that_its_block_gives_it():
     step = jax.value_and_grad(scanned(lambda x, w: layer(checkpoint_name(x, "decoder_layer_input"), w)))
     budgeted = lowtide.jax.jit(step, policy=policies.custom(decoder_layer_input="offload"))
-    planned = budgeted._planned(weights(), batch(), platform="cuda").function
+    planned = budgeted._planned(weights(), batch(), platform="cuda")
     assert budgeted.report().offloaded_bytes == 6 * batch().nbytes
     assert any(shape.endswith("256x8") for shape in offloaded_shapes(for_cuda(planned)))
     assert_same(planned(weights(), batch()), jax.jit(step)(weights(), batch()))
