@@ -68,9 +68,10 @@ def test_residuals_are_those_of_stock_jax(ours, theirs):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_every_preset_is_taken():
+def test_every_preset_saves_the_hidden_layer_only_if_it_says_so():
     for name in _core.preset_names():
-        assert residuals(checkpoint(named_layer, policy=name))
+        saves = policies.preset(name).place(policies.TensorInfo("dot_general", "mlpwi")) != "remat"
+        assert any("[256,64]" in kept for kept in residuals(checkpoint(named_layer, policy=name))) == saves, name
 
 
 def test_full_and_no_policy_save_memory_on_unrolled_layers_and_none_does_not():
