@@ -45,8 +45,9 @@ def check(step, args, share=0.7):
     assert compiled.output_shardings == plain.output_shardings
 
 
-def test_on_four_devices(request):
-    options = ["-q", "-x", "-k", "TestSharded", "-m", request.config.option.markexpr, "-p", "no:cacheprovider"]
+@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_on_four_devices(marks):
+    options = ["-q", "-x", "-k", "TestSharded", "-m", marks, "-p", "no:cacheprovider"]
     command = [sys.executable, "-m", "pytest", __file__, *options]
     run = subprocess.run(command, env=os.environ | {"XLA_FLAGS": DEVICES}, capture_output=True, text=True)
     assert run.returncode == 0 and " passed" in run.stdout, run.stdout + run.stderr
