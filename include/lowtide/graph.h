@@ -75,6 +75,7 @@ struct Tier {
   double read_bytes_per_second = 0;
   double write_latency_seconds = 0;
   double read_latency_seconds = 0;
+  double compute_seconds_per_byte = 0;  // What a copy takes away from compute, as when they share a processor.
 };
 
 // One step of training, with its ops in a valid order.

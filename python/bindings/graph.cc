@@ -74,7 +74,8 @@ void bind_ops(nb::module_& module) {
       .def_rw("write_bytes_per_second", &Tier::write_bytes_per_second)
       .def_rw("read_bytes_per_second", &Tier::read_bytes_per_second)
       .def_rw("write_latency_seconds", &Tier::write_latency_seconds)
-      .def_rw("read_latency_seconds", &Tier::read_latency_seconds);
+      .def_rw("read_latency_seconds", &Tier::read_latency_seconds)
+      .def_rw("compute_seconds_per_byte", &Tier::compute_seconds_per_byte);
 }
 
 void bind_plans(nb::module_& module) {
@@ -104,25 +105,13 @@ void bind_plans(nb::module_& module) {
 }
 
 void bind_simulator(nb::module_& module) {
-  nb::class_<Lifetime>(module, "Lifetime")
-      .def_ro("value", &Lifetime::value)
-      .def_ro("first_step", &Lifetime::first_step)
-      .def_ro("last_step", &Lifetime::last_step);
-  nb::class_<SimulatedStep>(module, "SimulatedStep")
-      .def_ro("start_seconds", &SimulatedStep::start_seconds)
-      .def_ro("end_seconds", &SimulatedStep::end_seconds)
-      .def_ro("stall_seconds", &SimulatedStep::stall_seconds)
-      .def_ro("live_bytes", &SimulatedStep::live_bytes);
   nb::class_<Simulation>(module, "Simulation")
       .def_ro("peak_bytes", &Simulation::peak_bytes)
       .def_ro("peak_step", &Simulation::peak_step)
       .def_ro("seconds", &Simulation::seconds)
       .def_ro("rerun_seconds", &Simulation::rerun_seconds)
-      .def_ro("stall_seconds", &Simulation::stall_seconds)
-      .def_ro("steps", &Simulation::steps)
-      .def_ro("lifetimes", &Simulation::lifetimes);
+      .def_ro("stall_seconds", &Simulation::stall_seconds);
   module.def("simulate", &simulate, "graph"_a, "plan"_a, nb::call_guard<nb::gil_scoped_release>());
-  module.def("alive_at", &alive_at, "graph"_a, "simulation"_a, "step"_a);
   module.def("plain_plan", &plain_plan, "graph"_a);
 }
 

@@ -2,10 +2,10 @@
 #include <array>
 #include <cctype>
 #include <stdexcept>
-#include <thread>
 
 #include "base/nearest.h"
 #include "cost/cost_model.h"
+#include "platform/process.h"
 
 namespace lowtide {
 namespace {
@@ -60,7 +60,7 @@ int vector_lanes() {
 
 DeviceProfile cpu_profile() {
   constexpr double hertz = 2.5e9;
-  const double cores = std::max(1U, std::thread::hardware_concurrency());
+  const double cores = platform::processor_count();
   const double lanes_per_second = cores * vector_lanes() * hertz;
   const double product_flops = 4 * lanes_per_second * compute_share;  // Two fused multiply-adds a cycle.
   return {.name = "cpu",

@@ -54,13 +54,14 @@ Op read_op(const Field& field) {
 
 Tier read_tier(const Field& field) {
   field.allow({"name", "capacity_bytes", "write_bytes_per_second", "read_bytes_per_second", "write_latency_seconds",
-               "read_latency_seconds"});
+               "read_latency_seconds", "compute_seconds_per_byte"});
   Tier tier{.capacity_bytes = field["capacity_bytes"].integer(),
             .write_bytes_per_second = field["write_bytes_per_second"].number(),
             .read_bytes_per_second = field["read_bytes_per_second"].number()};
   if (field.has("name")) tier.name = field["name"].text();
   if (field.has("write_latency_seconds")) tier.write_latency_seconds = field["write_latency_seconds"].number();
   if (field.has("read_latency_seconds")) tier.read_latency_seconds = field["read_latency_seconds"].number();
+  if (field.has("compute_seconds_per_byte")) tier.compute_seconds_per_byte = field["compute_seconds_per_byte"].number();
   return tier;
 }
 
@@ -106,7 +107,8 @@ std::string tier_text(const Tier& tier) {
                     {"write_bytes_per_second", tier.write_bytes_per_second},
                     {"read_bytes_per_second", tier.read_bytes_per_second},
                     {"write_latency_seconds", tier.write_latency_seconds},
-                    {"read_latency_seconds", tier.read_latency_seconds}});
+                    {"read_latency_seconds", tier.read_latency_seconds},
+                    {"compute_seconds_per_byte", tier.compute_seconds_per_byte}});
 }
 
 template <typename Item>

@@ -269,7 +269,7 @@ class Simulator {
       if (plan_.steps[at].kind == Kind::run) {
         now = time_run(at, now);
       } else {
-        time_copy(at, now, link_free);
+        now = time_copy(at, now, link_free);
       }
     }
     result_.seconds = now;
@@ -284,7 +284,7 @@ class Simulator {
                now + graph_.ops[op].seconds + (loop == loop_seconds_.end() ? 0 : loop->second);
   }
 
-  void time_copy(std::int32_t at, double now, std::vector<double>& link_free) {
+  double time_copy(std::int32_t at, double now, std::vector<double>& link_free) {
     const PlanStep& step = plan_.steps[at];
     const Tier& tier = graph_.tiers[step.tier];
     const auto bytes = static_cast<double>(graph_.values[step.id].bytes);
@@ -296,6 +296,7 @@ class Simulator {
                           : tier.read_latency_seconds + bytes / tier.read_bytes_per_second);
     result_.steps[at].start_seconds = start;
     result_.steps[at].end_seconds = free;
+    return now + bytes * tier.compute_seconds_per_byte;
   }
 
   void measure_memory() {

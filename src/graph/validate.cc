@@ -178,6 +178,9 @@ class Validator {
     for (const double latency : {tier.write_latency_seconds, tier.read_latency_seconds}) {
       if (!(latency >= 0 && latency <= kMaxSeconds)) fail(place, "a latency must lie between 0 and 1e30");
     }
+    if (!(tier.compute_seconds_per_byte >= 0 && tier.compute_seconds_per_byte <= kMaxSeconds)) {
+      fail(place, "compute_seconds_per_byte must lie between 0 and 1e30");
+    }
   }
 
   const Graph& graph_;

@@ -20,7 +20,10 @@ double copy_seconds(const Problem& problem, const Task& task) {
                                                   : tier.read_latency_seconds + bytes / tier.read_bytes_per_second);
 }
 
-double toll_seconds(const Problem& problem, const Task& task) { return kToll * copy_seconds(problem, task); }
+double toll_seconds(const Problem& problem, const Task& task) {
+  const double per_byte = problem.graph.tiers[task.tier].compute_seconds_per_byte;
+  return kToll * copy_seconds(problem, task) + per_byte * static_cast<double>(problem.values[task.id].bytes);
+}
 
 Links::Links(const Schedule& schedule) : schedule_(schedule) {
   for (ValueId value = 0; value < std::ssize(schedule.problem().values); ++value) list_moments(value);

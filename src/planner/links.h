@@ -9,7 +9,8 @@ namespace lowtide::planner {
 // How long the search allows for a store's or load's copy: more than the tier's rates say, as real ones vary.
 [[nodiscard]] double copy_seconds(const Problem& problem, const Task& task);
 
-// What the search charges for a copy even when it is hidden, so that needless ones go.
+// What the search charges for a copy even when it is hidden: the compute that it takes, and a little more, so that
+// needless ones go.
 [[nodiscard]] double toll_seconds(const Problem& problem, const Task& task);
 
 // Plays the queues of the tiers' links against a schedule's compute.

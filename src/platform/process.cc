@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <malloc.h>
 #include <pthread.h>
+#include <sched.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -11,6 +12,7 @@
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
+#include <ctime>
 #include <filesystem>
 #include <fstream>
 #include <optional>
@@ -97,6 +99,17 @@ std::int64_t free_memory_share() {
       limit_by_groups(free_bytes, {":memory:/", "/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss "});
   const char* ranks = std::getenv("LOCAL_WORLD_SIZE");
   return std::max<std::int64_t>(free_bytes, 0) / std::max(1L, ranks ? std::strtol(ranks, nullptr, 10) : 1L);
+}
+
+double thread_seconds() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
+}
+
+int processor_count() {
+  cpu_set_t set;
+  return sched_getaffinity(0, sizeof set, &set) == 0 ? CPU_COUNT(&set) : CPU_SETSIZE;
 }
 
 void trim_heap() { malloc_trim(0); }

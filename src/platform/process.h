@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-// What the operating system says about this process's memory.
+// What the operating system says about this process.
 namespace lowtide::platform {
 
 // VmRSS. Costs a few microseconds.
@@ -17,6 +17,10 @@ namespace lowtide::platform {
 
 // Free RAM under the control group's limit, divided among the ranks that torchrun has started on this machine.
 [[nodiscard]] std::int64_t free_memory_share();
+
+// The processor time that this thread has taken, and how many processors the process may run on.
+[[nodiscard]] double thread_seconds();
+[[nodiscard]] int processor_count();
 
 // Gives malloc's free pages back to the system.
 void trim_heap();

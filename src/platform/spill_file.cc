@@ -7,6 +7,7 @@
 
 #include "base/checksum.h"
 #include "platform/pages.h"
+#include "platform/process.h"
 
 namespace lowtide::platform {
 namespace {
@@ -23,11 +24,13 @@ SpillFile::Lane::Lane() : thread_([this](const std::stop_token& stop) { serve(st
 std::future<void> SpillFile::Lane::push(std::size_t bytes, std::function<void()> copy) {
   std::packaged_task<void()> task([this, bytes, copy = std::move(copy)] {
     const auto start = std::chrono::steady_clock::now();
+    const double processor_start = thread_seconds();
     copy();
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
     const std::lock_guard lock(mutex_);
     bytes_ += static_cast<double>(bytes);
     seconds_ += std::max(taken.count() - latency_seconds, taken.count() / 2);
+    processor_seconds_ += thread_seconds() - processor_start;
   });
   std::future<void> done = task.get_future();
   const std::lock_guard lock(mutex_);
@@ -39,6 +42,11 @@ std::future<void> SpillFile::Lane::push(std::size_t bytes, std::function<void()>
 double SpillFile::Lane::bytes_per_second() const {
   const std::lock_guard lock(mutex_);
   return bytes_ / seconds_;
+}
+
+double SpillFile::Lane::processor_seconds_per_byte() const {
+  const std::lock_guard lock(mutex_);
+  return processor_seconds_ / bytes_;
 }
 
 void SpillFile::Lane::serve(const std::stop_token& stop) {
@@ -120,6 +128,10 @@ Tier SpillFile::tier() const {
           .read_bytes_per_second = reader_.bytes_per_second(),
           .write_latency_seconds = latency_seconds,
           .read_latency_seconds = latency_seconds};
+}
+
+double SpillFile::processor_seconds_per_byte() const {
+  return (writer_.processor_seconds_per_byte() + reader_.processor_seconds_per_byte()) / 2;
 }
 
 void SpillFile::fail(const std::string& action, const std::string& cause) const {

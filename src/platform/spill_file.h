@@ -38,6 +38,8 @@ class SpillFile {
 
   // Free space, and the speeds measured so far.
   [[nodiscard]] Tier tier() const;
+  // The processor time that the copies have taken so far, for their checksums and in the kernel.
+  [[nodiscard]] double processor_seconds_per_byte() const;
 
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
 
@@ -48,6 +50,7 @@ class SpillFile {
     Lane();
     std::future<void> push(std::size_t bytes, std::function<void()> copy);
     [[nodiscard]] double bytes_per_second() const;
+    [[nodiscard]] double processor_seconds_per_byte() const;
 
    private:
     void serve(const std::stop_token& stop);
@@ -57,6 +60,7 @@ class SpillFile {
     std::deque<std::packaged_task<void()>> queue_;
     double bytes_ = 8e6;  // A guess of 1 GB/s, which the first copies outweigh.
     double seconds_ = 8e-3;
+    double processor_seconds_ = 1e-3;
     std::jthread thread_;
   };
 

@@ -1,9 +1,11 @@
+#include <ATen/Parallel.h>
 #include <unistd.h>
 
 #include <chrono>
 #include <map>
 #include <mutex>
 
+#include "platform/process.h"
 #include "platform/spill_file.h"
 #include "runtime/store.h"
 
@@ -43,7 +45,15 @@ class DiskStore final : public TensorStore {
           if (getpid() == owner) delete file;  // A forked child has none of the threads that this would join.
         }) {}
 
-  [[nodiscard]] Tier tier() const override { return file_->tier(); }
+  [[nodiscard]] Tier tier() const override {
+    Tier tier = file_->tier();
+    // A kernel's threads wait for each other, so while a copy has the processor of one, all stand still.
+    if (at::get_num_threads() >= platform::processor_count()) {
+      tier.compute_seconds_per_byte = file_->processor_seconds_per_byte();
+    }
+    return tier;
+  }
+
   [[nodiscard]] std::shared_ptr<platform::SpillFile> file() const override { return file_; }
 
   [[nodiscard]] std::unique_ptr<StoredBytes> write(const c10::Storage& source) override {

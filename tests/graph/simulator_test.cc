@@ -91,6 +91,8 @@ TEST(Simulator, QueuesCopiesOnALink) {
   const Simulation simulation = simulate(graph, plan);
   EXPECT_EQ(simulation.steps[3].start_seconds, 11);
   EXPECT_EQ(simulation.seconds, 16);
+  graph.tiers[0] = {"disk", 2000, 1e9, 1e9, 0, 0, 0.01};
+  EXPECT_NEAR(simulate(graph, plan).seconds, simulate(graph, runs({0, 1, 2, 3})).seconds + 11, 1e-3);
 }
 
 TEST(Simulator, RefusesBadPlans) {
