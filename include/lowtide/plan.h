@@ -33,7 +33,7 @@ struct Plan {
 // How one loop is checkpointed.
 struct LoopPlan {
   std::int32_t op = 0;
-  std::vector<std::int64_t> segments;  // As in LoopLevels, in loop.h.
+  std::vector<std::int64_t> segments;  // Trips per checkpoint, outermost level first.
   // One trip. What is alive after the first run of its last forward op is kept per trip, with the carry.
   Plan body;
 };

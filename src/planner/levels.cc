@@ -3,7 +3,7 @@
 #include <stdexcept>
 #include <tuple>
 
-#include "lowtide/loop.h"
+#include "planner/loop.h"
 
 namespace lowtide {
 namespace {

@@ -2,9 +2,9 @@
 #include <cmath>
 #include <memory>
 
-#include "lowtide/loop.h"
 #include "lowtide/simulator.h"
 #include "planner/bound.h"
+#include "planner/loop.h"
 #include "planner/solve.h"
 
 namespace lowtide {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <utility>
 
 #include "planner/bound.h"
 #include "planner/emit.h"
@@ -17,6 +18,17 @@ std::int64_t work_for(const Problem& problem, double effort) {
   const auto ops = static_cast<double>(problem.ops.size());
   const double plateau = problem.order == Order::free ? 5.5e8 : 4.5e8;
   return static_cast<std::int64_t>(effort * std::max(std::min({plateau, 4e4 * ops * ops, 3e6 * ops}), 1.8e4 * ops));
+}
+
+// Each move is played against all the copies so far, so on a long graph the work may be spent before it fits.
+std::optional<Sequence> fastest_by_reruns(const Problem& problem, const Sequence& start, std::int64_t budget_bytes,
+                                          double enough_seconds, std::int64_t work, Effort& effort) {
+  Problem rerunning = problem;
+  bool differs = false;
+  for (ValueFacts& value : rerunning.values) {
+    if (value.can_remake && !value.must_leave) differs |= std::exchange(value.can_offload, false);
+  }
+  return differs ? fastest_within(rerunning, start, budget_bytes, enough_seconds, work, effort) : std::nullopt;
 }
 
 }  // namespace
@@ -45,6 +57,7 @@ PlanResult solve(const Problem& problem, const PlanOptions& options, bool or_sma
   const Sequence start = starting_sequence(problem);
   std::optional<Sequence> best;
   if (possible) best = fastest_within(problem, start, budget, least, work, effort);
+  if (possible && !best) best = fastest_by_reruns(problem, start, budget, least, work, effort);
   result.fits = best.has_value();
   if (!best && or_smallest) {
     // This does not depend on the budget, so the peak that a refusal reports is one that a second call reaches.

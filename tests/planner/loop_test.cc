@@ -1,4 +1,4 @@
-#include "lowtide/loop.h"
+#include "planner/loop.h"
 
 #include <gmock/gmock.h>
 

@@ -100,6 +100,23 @@ TEST(Planner, MixesCopiesAndRerunsOnASlowLink) {
   EXPECT_GT(copies_only.lower_bound_seconds, copies_only.plain_seconds);
 }
 
+TEST(Planner, RerunsWhereCopiesTakeTooMuchCompute) {
+  Graph graph = training_chain(24);
+  const double reruns_only = plan(graph, {1200, Order::fixed, 0.2}).seconds;
+  graph.tiers.push_back({"disk", 10'000, 1e6, 1e6});
+  EXPECT_LT(plan(graph, {1200, Order::fixed, 0.2}).seconds, reruns_only);
+  graph.tiers[0].compute_seconds_per_byte = 1;
+  EXPECT_DOUBLE_EQ(plan(graph, {1200, Order::fixed, 0.2}).seconds, reruns_only);
+}
+
+TEST(Planner, ATierDoesNotKeepALongGraphFromFitting) {
+  Graph graph = training_chain(3000);
+  const PlanOptions options{simulate_plain(graph).peak_bytes / 2, Order::fixed, 0.1};
+  ASSERT_TRUE(plan(graph, options).fits);
+  graph.tiers.push_back({"disk", 1'000'000, 50, 50});
+  EXPECT_TRUE(plan(graph, options).fits);
+}
+
 TEST(Planner, FollowsPlacements) {
   Graph graph = training_chain(8);
   graph.backward.reset();
