@@ -243,10 +243,19 @@ void read_file(const std::filesystem::path& path, const std::function<void(std::
 }
 
 void write_file(const std::filesystem::path& path, std::string_view text) {
-  std::ofstream out(path, std::ios::binary);
+  namespace fs = std::filesystem;
+  // A file that is there already outlasts a write that fails.
+  std::error_code error;
+  const bool replaces = fs::is_regular_file(fs::symlink_status(path, error));
+  const fs::path draft = replaces ? fs::path(path) += ".partial" : path;
+  std::ofstream out(draft, std::ios::binary);
   out << text;
   out.close();
-  if (!out) fail_on(path, "write", errno);
+  error.assign(out ? 0 : errno, std::generic_category());
+  if (replaces && out) fs::rename(draft, path, error);
+  if (out && !error) return;
+  if (std::error_code ignored; replaces) fs::remove(draft, ignored);
+  fail_on(path, "write", error.value());
 }
 
 }  // namespace lowtide
