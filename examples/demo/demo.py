@@ -117,8 +117,8 @@ def main():
     with tqdm(total=len(WAYS) * options.steps, unit="step") as bar:
         for way in WAYS:
             results[way] = run(way, options, sequences, limit, bar)
-            if way == "checkpointing":  # lowtide gets a tenth less room to grow in.
-                limit = int(0.9 * results[way]["peak"] + 0.1 * results[way]["before"])
+            if way == "checkpointing":  # lowtide gets a third less room to grow in.
+                limit = (2 * results[way]["peak"] + results[way]["before"]) // 3
 
     print(f"\n{'':15}{'peak memory':>13}{'growth':>12}{'step time':>11}  gradients")
     for way, result in results.items():

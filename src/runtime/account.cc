@@ -72,6 +72,13 @@ Report make_report(const Account& account, const StepSummary* summary) {
   report.write_bytes_per_second = static_cast<double>(record.written_bytes) / summary->seconds;
   report.searches = summary->searches;
   if (!record.offload_failure.empty()) report.notes.push_back(record.offload_failure);
+  if (summary->traced_step > 0) {
+    report.notes.push_back("This step was far inside the budget and ran unrecorded. The tensors and the timeline are " +
+                           ("those of step " + std::to_string(summary->traced_step)) + ".");
+  }
+  if (summary->partly_traced) {
+    report.notes.emplace_back("This step began unrecorded and then grew, so its first tensors are not listed.");
+  }
   if (!record.trace) return report;
 
   report.tensors = record.trace->saved_tensors();

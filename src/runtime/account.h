@@ -44,6 +44,15 @@ struct StepSummary {
   ModelBytes model;
   double seconds = 0;
   std::int64_t searches = 0;
+  std::int64_t traced_step = 0;  // For an unrecorded step, the number of the one whose trace stands in for it.
+  bool partly_traced = false;
+};
+
+// What lets an account's steps go unrecorded.
+struct Leeway {
+  std::int64_t most_used_bytes = 0;
+  std::int64_t step = 0;  // That has earned it.
+  std::shared_ptr<const step::Trace> trace;
 };
 
 // One user's budget.
@@ -60,6 +69,7 @@ struct Account {
   std::set<std::string> notes;    // For the report, and as advice in a BudgetError.
   std::int64_t steps = 0;
   std::shared_ptr<StepSummary> latest;
+  std::optional<Leeway> leeway;
 };
 
 [[nodiscard]] Report make_report(const Account& account, const StepSummary* summary);

@@ -27,7 +27,8 @@ class SavingHooks final : public torch::autograd::SavedVariableHooks {
 class HookedEngine final : public Engine {
  public:
   std::unique_ptr<torch::autograd::SavedVariableHooks> get_default_saved_variable_hooks() override {
-    if (this_thread().forward_depth == 0 || this_thread().busy || current_backward() != -1) return nullptr;
+    const ThreadState& thread = this_thread();
+    if (thread.forward_depth == 0 || thread.busy || thread.unhooked || current_backward() != -1) return nullptr;
     return std::make_unique<SavingHooks>();
   }
 };

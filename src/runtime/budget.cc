@@ -60,7 +60,8 @@ Budget::Step::Step(Budget& budget) : budget_(budget), exceptions_(std::uncaught_
   Runtime& runtime = Runtime::get();
   const Runtime::Lock lock = runtime.lock();
   runtime.end_step_if_over();
-  runtime.join_step(state.account, {}, state.device);
+  if (!runtime.in_step(state.account) && !runtime.join_unrecorded(state.account))
+    runtime.join_step(state.account, {}, state.device);
   runtime.hold_step();
   runtime.enter_forward();
   if (state.scope) runtime.enter_region(*state.scope);

@@ -5,6 +5,7 @@
 
 #include <stdexcept>
 
+#include "runtime/late_gradient.h"
 #include "runtime/loss_kernel.h"
 #include "step/loss_slices.h"
 
@@ -27,11 +28,14 @@ struct SplitLoss : torch::autograd::Function<SplitLoss> {
     LossTerms terms;
     std::array<bool, 3> wanted{};
     variable_list early;  // The kernel's results, until the first backward pass takes them.
+    std::shared_ptr<LateGradient> late;
   };
 
+  // With `late`, the weight's gradient goes there, and `weight_factor` gets what it is to be multiplied by.
   static at::Tensor forward(AutogradContext* context, const at::Tensor& hidden, const at::Tensor& weight,
-                            const std::optional<at::Tensor>& bias, const at::Tensor& labels, const LossTerms& terms,
-                            std::array<bool, 3> wanted, bool summed) {
+                            const std::optional<at::Tensor>& bias, const std::optional<at::Tensor>& /*weight_factor*/,
+                            const at::Tensor& labels, const LossTerms& terms, std::array<bool, 3> wanted, bool summed,
+                            const std::shared_ptr<LateGradient>& late) {
     // In float16, gradients that the loss scale has not yet multiplied would underflow.
     const bool early = summed && terms.product_type != at::kHalf;
     const std::optional<at::Tensor> guesses =
@@ -42,6 +46,8 @@ struct SplitLoss : torch::autograd::Function<SplitLoss> {
     auto state = c10::make_intrusive<State>();
     state->terms = terms;
     state->wanted = wanted;
+    state->late = late;
+    if (early && late) late->hold(std::exchange(results[2], {}));
     if (early) state->early = std::move(results);
     context->saved_data["state"] = c10::IValue::make_capsule(std::move(state));
     context->save_for_backward({hidden, weight, bias.value_or(at::Tensor()), labels});
@@ -55,17 +61,23 @@ struct SplitLoss : torch::autograd::Function<SplitLoss> {
     const variable_list saved = context->get_saved_variables();
     const at::Tensor& labels = saved[3];
     variable_list results = std::exchange(state->early, {});
+    at::Tensor factor;
     if (results.empty()) {
       const auto bias = saved[2].defined() ? std::optional(saved[2]) : std::nullopt;
       results = sliced_loss(saved[0], saved[1], bias, labels, incoming[0].expand(labels.sizes()), state->terms,
                             state->wanted);
+      factor = results[0].new_ones({});
+      if (state->late) state->late->hold(std::exchange(results[2], {}));
     } else {
       // A mean over no tokens has an infinite factor, yet zero gradients.
-      const at::Tensor factor =
+      factor =
           incoming[0].div(guessed_factor(labels, state->terms)).where(labels.ne(state->terms.ignore_index).any(), 0);
-      for (std::size_t i = 1; i < results.size(); ++i) results[i].mul_(factor);
+      for (std::size_t i = 1; i < results.size(); ++i) {
+        if (results[i].defined()) results[i].mul_(factor);
+      }
     }
-    variable_list gradients(7);
+    variable_list gradients(9);
+    if (state->late) gradients[3] = factor;
     for (std::size_t i = 0; i < state->wanted.size(); ++i) {
       if (state->wanted[i]) gradients[i] = std::move(results[i + 1]);
     }
@@ -132,9 +144,12 @@ at::Tensor linear_cross_entropy(const at::Tensor& hidden, const at::Tensor& weig
                                  options.logit_scale, options.soft_cap.value_or(0), options.slice_tokens.value_or(0)};
   const auto wants = [](const at::Tensor& t) { return at::GradMode::is_enabled() && t.defined() && t.requires_grad(); };
   const at::Tensor targets = labels.reshape({-1}).to(at::kLong);
-  const at::Tensor loss = runtime::SplitLoss::apply(
-      rows, weight, options.bias.defined() ? std::optional(options.bias) : std::nullopt, targets, terms,
-      std::array{wants(hidden), wants(weight), wants(options.bias)}, reduction != step::Reduction::none);
+  const auto given = [](const at::Tensor& t) { return t.defined() ? std::optional(t) : std::nullopt; };
+  at::Tensor factor;
+  const auto late = wants(weight) ? runtime::LateGradient::of(weight, rows, factor) : nullptr;
+  const at::Tensor loss = runtime::SplitLoss::apply(rows, weight, given(options.bias), given(factor), targets, terms,
+                                                    std::array{wants(hidden), wants(weight), wants(options.bias)},
+                                                    reduction != step::Reduction::none, late);
   if (reduction == step::Reduction::none) return loss.view(labels.sizes());
   return reduction == step::Reduction::sum ? loss : loss.div(targets.ne(options.ignore_index).sum());
 }

@@ -238,11 +238,16 @@ class OpRun {
 }  // namespace
 
 void run_op(const OpInfo& info, const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack& stack) {
-  if (this_thread().busy || !Runtime::get().watching()) {
+  Runtime& runtime = Runtime::get();
+  if (this_thread().busy || !runtime.watching()) {
     op.redispatchBoxed(keys, &stack);
-    return;
+  } else if (runtime.unrecorded()) {
+    op.redispatchBoxed(keys, &stack);
+    runtime.note_unrecorded_op(keys.highestBackendKey() <= c10::BackendComponent::CPUBit);
+  } else {
+    runtime.hook_late();
+    OpRun(info, op, keys, stack).run();
   }
-  OpRun(info, op, keys, stack).run();
 }
 
 }  // namespace lowtide::runtime

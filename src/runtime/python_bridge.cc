@@ -133,11 +133,11 @@ void bind_account(torch::Library& library) {
   library.class_<PyAccount>("Account")
       .def(torch::init<std::string, std::int64_t, std::string, bool>())
       .def("remove", [](AccountRef self) { locked([&](Runtime& r) { r.remove_account(self->account); }); })
-      .def("needs_step",
+      .def("needs_state",
            [](AccountRef self) {
              return locked([&](Runtime& r) {
                r.end_step_if_over();
-               return !r.in_step(self->account);
+               return !r.in_step(self->account) && !r.join_unrecorded(self->account);
              });
            })
       .def("join_step",
@@ -159,7 +159,11 @@ void bind_account(torch::Library& library) {
 }
 
 void begin_call(RuntimeRef /*self*/, std::int64_t block, const Tensors& arguments, const Tensors& state) {
-  locked([&](Runtime& /*r*/) { this_thread().call = new OpenCall(block, arguments, state); });
+  locked([&](Runtime& r) {
+    auto call = std::make_unique<OpenCall>(block, arguments, state);
+    r.hook_late();
+    this_thread().call = call.release();
+  });
 }
 
 // `repeat` is the number of the Python function that runs the call again, or -1. Returns whether it was of use.
@@ -178,7 +182,11 @@ bool end_call(RuntimeRef /*self*/, const Tensors& results, std::int64_t repeat) 
 void bind_passes(torch::class_<PyRuntime>& runtime) {
   runtime.def("pack", [](RuntimeRef, const at::Tensor& tensor) { return c10::make_intrusive<PySaved>(tensor); })
       .def("unpack", [](RuntimeRef, const c10::intrusive_ptr<PySaved>& packed) { return packed->saved.unpack(); })
-      .def("enter_forward", [](RuntimeRef) { locked([](Runtime& r) { r.enter_forward(); }); })
+      .def("enter_forward",
+           [](RuntimeRef) {
+             locked([](Runtime& r) { r.enter_forward(); });
+             return this_thread().unhooked;
+           })
       .def("leave_forward", [](RuntimeRef, bool failed) { locked([&](Runtime& r) { r.leave_forward(failed); }); })
       .def("enter_region", [](RuntimeRef, ScopeRef s) { locked([&](Runtime& r) { r.enter_region(*s->scope); }); })
       .def("leave_region", [](RuntimeRef, bool failed) { locked([&](Runtime& r) { r.leave_region(failed); }); })
@@ -239,6 +247,7 @@ TORCH_LIBRARY(lowtide, library) {
   torch::class_<PyRuntime> runtime = library.class_<PyRuntime>("Runtime");
   runtime.def(torch::init<>()).def("connect", [](RuntimeRef) {
     Runtime::get().raise = raise_in_python;
+    Runtime::get().install_hooks = [] { return !call_python("hooks", {}, {})[0].toStringRef().empty(); };
     Accelerator::cap_setter() = cap_in_python;
   });
   bind_passes(runtime);

@@ -34,6 +34,11 @@ class Runtime {
   // These need no lock.
   [[nodiscard]] bool watching() const { return watching_; }
   [[nodiscard]] bool forked() const { return forked_; }
+  [[nodiscard]] bool unrecorded() const { return unrecorded_; }
+  // After each op of an unrecorded step (runtime_unrecorded.cc).
+  void note_unrecorded_op(bool on_cpu);
+  // Gives saved-tensor hooks to a forward pass that began unrecorded.
+  void hook_late() const;
   void release(std::unique_ptr<step::Save> save);
 
   [[nodiscard]] step::Keeper& keeper() { return keeper_; }
@@ -54,6 +59,8 @@ class Runtime {
   void remove_account(const AccountPtr& account);
   // Opens a step, or joins the open one. `state` is the model's parameters and buffers, where they are known.
   void join_step(const AccountPtr& account, const std::vector<at::Tensor>& state, std::optional<c10::Device> device);
+  // The same for a step that may go unrecorded. Returns false, and does nothing, if it may not.
+  [[nodiscard]] bool join_unrecorded(const AccountPtr& account);
   [[nodiscard]] bool in_step(const AccountPtr& account) const;
   // Ends the open step if its backward pass has run, or never will.
   void end_step_if_over();
@@ -81,6 +88,8 @@ class Runtime {
 
   // Replaces a plain throw, so that a BudgetError can keep its type in Python.
   std::function<void(const BudgetError&)> raise;
+  // Where the hooks are not the engine's own: installs them on this thread, or returns false if that has to wait.
+  std::function<bool()> install_hooks;
 
   // For tests on models too small to meet any budget: evicts all that can be, at this share of ops.
   void force_eviction(double share, std::uint32_t seed);
@@ -94,6 +103,7 @@ class Runtime {
   [[nodiscard]] c10::Device guess_device(const Account& account);
   [[nodiscard]] step::StepSettings step_settings();
   void open_step(c10::Device device);
+  void add_member(const AccountPtr& account);
   void close_step(bool failed);
   void govern();
   void stop_governing(bool check);
@@ -103,7 +113,14 @@ class Runtime {
   [[noreturn]] void fail(const Account& account, const MemoryLevel& level, const std::string& place);
   [[nodiscard]] const Account* tightest() const;
   [[nodiscard]] ModelBytes model_bytes() const;
+  [[nodiscard]] bool awaits_backward() const;
   [[nodiscard]] std::shared_ptr<StepSummary> summarize(step::StepRecord record);
+  [[nodiscard]] std::unique_ptr<StorageValue> make_value(const c10::Storage& storage) const;
+
+  // runtime_unrecorded.cc
+  [[nodiscard]] std::int64_t spare_leeway() const;
+  void start_recording();
+  void grant_leeway(const StepSummary& summary, bool completed);
 
   std::recursive_mutex mutex_;
   std::mutex released_mutex_;
@@ -134,6 +151,11 @@ class Runtime {
   int finished_backward_ = -1;
   bool differentiated_ = false;
   bool updating_ = false;
+  std::atomic<bool> unrecorded_ = false;
+  std::atomic<std::int64_t> most_pool_bytes_ = 0;  // Until an unrecorded step must be looked at again.
+  bool partly_unrecorded_ = false;
+  bool must_record_ = false;  // The step has regions or sharded parameters, and so will later ones.
+  std::int64_t used_at_open_ = 0;
 
   double forced_share_ = 0;
   std::minstd_rand forced_random_;

@@ -62,7 +62,7 @@ void Runtime::remove_account(const AccountPtr& account) {
     updating_ = false;
     stop_governing(false);
   }
-  std::erase(members_, account);
+  if (std::erase(members_, account) > 0) unrecorded_ = false;
   std::erase_if(accounts_, [&](const auto& other) { return other.expired() || other.lock() == account; });
   account->disk.reset();
   update_watching();
@@ -80,7 +80,12 @@ bool Runtime::in_step(const AccountPtr& account) const { return open_ && std::ra
 void Runtime::end_step_if_over() {
   if (forwards_ > 0 || holds_ > 0 || current_backward() != -1) return;
   // A backward pass that is still on record here has ended in an exception.
-  if (open_ && (differentiated_ || failed_ || keeper_.ledger().save_count() == 0)) close_step(backward_ != -1);
+  if (open_ && (differentiated_ || failed_ || !awaits_backward())) close_step(backward_ != -1);
+}
+
+// Of an unrecorded pass, it is not known whether anything still refers to it.
+bool Runtime::awaits_backward() const {
+  return keeper_.ledger().save_count() > 0 || (open_ && partly_unrecorded_ && !differentiated_);
 }
 
 void Runtime::join_step(const AccountPtr& account, const std::vector<at::Tensor>& state,
@@ -104,12 +109,16 @@ void Runtime::join_step(const AccountPtr& account, const std::vector<at::Tensor>
   }
   measure_model(state, *device, account->model);
   if (!open_) open_step(*device);
-  members_.push_back(account);
-  ++account->steps;
+  start_recording();
   for (const at::Tensor& tensor : state) {
     if (is_plain(tensor)) state_.insert(tensor.storage().unsafeGetStorageImpl());
   }
+  add_member(account);
+}
 
+void Runtime::add_member(const AccountPtr& account) {
+  members_.push_back(account);
+  ++account->steps;
   if (members_.size() == 1) {
     keeper_.open_step(step_settings());
   } else {
@@ -118,7 +127,7 @@ void Runtime::join_step(const AccountPtr& account, const std::vector<at::Tensor>
   govern();
   ++forwards_;  // For the budget to apply.
   try {
-    governor.make_room(0);
+    governor_->make_room(0);
   } catch (...) {
     if (--forwards_ == 0 && holds_ == 0) close_step(true);
     throw;
@@ -140,9 +149,11 @@ step::StepSettings Runtime::step_settings() {
 void Runtime::open_step(c10::Device device) {
   stop_governing(false);
   members_.clear();
+  unrecorded_ = partly_unrecorded_ = must_record_ = false;
   device_ = device;
   governor_ = &governor_for(device);
   governor_->reset();
+  used_at_open_ = device.is_cpu() ? governor_->level().used_bytes : 0;
   open_ = true;
   differentiated_ = failed_ = false;
   backward_ = -1;
@@ -161,6 +172,7 @@ void Runtime::close_step(bool failed) {
   backward_ = -1;
   state_.clear();
   const std::shared_ptr<StepSummary> summary = summarize(keeper_.close_step(!failed && differentiated_));
+  grant_leeway(*summary, !failed && differentiated_);
   for (const AccountPtr& member : members_) member->latest = summary;
   if (!updating_ || failed) stop_governing(check);
   update_watching();
@@ -177,9 +189,14 @@ void Runtime::release_step(bool failed) {
 }
 
 std::shared_ptr<StepSummary> Runtime::summarize(step::StepRecord record) {
-  return std::make_shared<StepSummary>(StepSummary{std::move(record), governor_->peak(), model_bytes(),
-                                                   seconds_ > 0 ? seconds_ : watch_.seconds(),
-                                                   keeper_.plans().searches()});
+  StepSummary summary{std::move(record), governor_->peak(), model_bytes(), seconds_ > 0 ? seconds_ : watch_.seconds(),
+                      keeper_.plans().searches()};
+  if (unrecorded_) {
+    summary.record.trace = members_.front()->leeway->trace;
+    summary.traced_step = members_.front()->leeway->step;
+  }
+  summary.partly_traced = partly_unrecorded_ && !unrecorded_;
+  return std::make_shared<StepSummary>(std::move(summary));
 }
 
 Report Runtime::report(const AccountPtr& account) {
@@ -196,7 +213,9 @@ void Runtime::enter_forward() {
     backward_ = -1;
     keeper_.end_backward();
   }
-  ++this_thread().forward_depth;
+  if (!open_) unrecorded_ = false;
+  hook_late();
+  if (++this_thread().forward_depth == 1) this_thread().unhooked = unrecorded_;
   ++forwards_;
   keeper_.enter_forward();
   if (open_ && !governed_) govern();
@@ -204,7 +223,7 @@ void Runtime::enter_forward() {
 }
 
 void Runtime::leave_forward(bool failed) {
-  --this_thread().forward_depth;
+  if (--this_thread().forward_depth == 0) this_thread().unhooked = false;
   --forwards_;
   keeper_.leave_forward();
   if (failed && open_ && forwards_ == 0 && holds_ == 0 && !updating_) close_step(true);
@@ -212,6 +231,9 @@ void Runtime::leave_forward(bool failed) {
 }
 
 void Runtime::enter_region(const Scope& scope) {
+  must_record_ = true;
+  start_recording();
+  hook_late();
   ThreadState& thread = this_thread();
   thread.region = std::make_shared<step::Region>(
       step::Region{scope.policy, thread.region, scope.disk, scope.names_seen, keeper_.ledger().next_serial()});
@@ -269,6 +291,7 @@ void Runtime::begin_update(const AccountPtr& account, std::int64_t state_bytes, 
   if (std::ranges::count(members_, account) == 0) {
     if (open_ || !account->latest) return;
     members_.assign(1, account);
+    unrecorded_ = false;
   }
   account->model.optimizer_state = state_bytes;
   account->model.gradients += std::exchange(account->model.gradients_to_come, 0);
@@ -305,7 +328,7 @@ void Runtime::end_update() {
 
 bool Runtime::governing() const {
   if (!governed_) return false;
-  return holds_ > 0 || forwards_ > 0 || backward_ != -1 || updating_ || keeper_.ledger().save_count() > 0;
+  return holds_ > 0 || forwards_ > 0 || backward_ != -1 || updating_ || awaits_backward();
 }
 
 void Runtime::govern() {

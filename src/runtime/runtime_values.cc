@@ -57,11 +57,15 @@ void Runtime::update_watching() {
   watching_ = open_ || governed_ || forwards_ > 0 || !keeper_.ledger().values().empty();
 }
 
-StorageValue& Runtime::add_value(const c10::Storage& storage, const std::shared_ptr<step::Region>& origin) {
+std::unique_ptr<StorageValue> Runtime::make_value(const c10::Storage& storage) const {
   auto value = std::make_unique<StorageValue>(storage);
   value->counts = !open_ || storage.device() == device_;
   value->claim();
-  return static_cast<StorageValue&>(keeper_.add_value(std::move(value), origin));
+  return value;
+}
+
+StorageValue& Runtime::add_value(const c10::Storage& storage, const std::shared_ptr<step::Region>& origin) {
+  return static_cast<StorageValue&>(keeper_.add_value(make_value(storage), origin));
 }
 
 StorageValue& Runtime::meet(const at::Tensor& tensor) {
@@ -69,13 +73,12 @@ StorageValue& Runtime::meet(const at::Tensor& tensor) {
   const at::TensorBase& base = !tensor.is_inference() && tensor.is_view() ? tensor._base() : tensor;
   const bool parameter = state_.contains(storage.unsafeGetStorageImpl()) || (base.requires_grad() && base.is_leaf());
   if (parameter && governor()) governor()->load(storage);
-  auto value = std::make_unique<StorageValue>(storage);
-  value->counts = !open_ || storage.device() == device_;
+  start_recording();
+  std::unique_ptr<StorageValue> value = make_value(storage);
   value->met = true;
   value->label.parameter = parameter;
   value->label.module = this_thread().module;
   if (parameter && value->counts) met_parameter_bytes_ += value->bytes;
-  value->claim();
   return static_cast<StorageValue&>(keeper_.add_value(std::move(value)));
 }
 
@@ -115,13 +118,14 @@ void Runtime::on_pointer(c10::StorageImpl* storage) {
 }
 
 void Runtime::name(const at::Tensor& tensor, step::Symbol name) {
-  if (this_thread().forward_depth == 0 || this_thread().busy || !is_plain(tensor)) return;
+  if (this_thread().forward_depth == 0 || this_thread().busy || unrecorded_ || !is_plain(tensor)) return;
   StorageValue* known = StorageValue::find(tensor);
   keeper_.name(known ? *known : meet(tensor), name, this_thread().region);
 }
 
 void Runtime::exclude(const at::Tensor& tensor) {
   if (!is_plain(tensor)) return;
+  must_record_ = true;
   StorageValue* known = StorageValue::find(tensor);
   StorageValue& value = overwrite(known ? *known : meet(tensor), step::Keeper::Write::other_op);
   value.disarm();

@@ -13,7 +13,10 @@ class OpenCall;
 // Where in the user's program this thread is.
 struct ThreadState {
   int forward_depth = 0;
-  bool busy = false;  // The runtime itself is running ops, which are not to be recorded.
+  bool busy = false;      // The runtime itself is running ops, which are not to be recorded.
+  bool unhooked = false;  // Its forward pass began unrecorded, and has no saved-tensor hooks yet.
+  int unrecorded_task = -1;
+  int ops_until_look = 0;
   step::Symbol module;
   std::shared_ptr<step::Region> region;
   OpenCall* call = nullptr;

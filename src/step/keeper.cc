@@ -30,6 +30,7 @@ StepRecord Keeper::snapshot() const {
                     .wait_seconds = transfers_.wait_seconds(),
                     .written_bytes = transfers_.written_bytes(),
                     .unplanned_bytes = unplanned_bytes_,
+                    .pressed = pressed_,
                     .offload_failure = transfers_.failure()};
   if (trace_) record.trace = std::make_shared<Trace>(*trace_);
   if (settings_.store) record.tier = settings_.store->tier();

@@ -37,6 +37,7 @@ struct StepRecord {
   double wait_seconds = 0;
   std::int64_t written_bytes = 0;
   std::int64_t unplanned_bytes = 0;  // Evicted by the rule, not by a plan or a policy.
+  bool pressed = false;              // It has had to evict.
   std::string offload_failure;
 };
 
@@ -121,6 +122,8 @@ class Keeper {
   void register_key(LiveValue& value, ValueId id);
   void approach(Symbol name, bool landmark, Values reads);
   void forget_idle();
+  // The number of the backward pass that is running, as the ledger takes it.
+  [[nodiscard]] std::int64_t running_backward() const { return in_backward_ ? backward_ : Ledger::no_backward; }
 
   // keeper_evict.cc
   void collect();

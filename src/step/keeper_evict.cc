@@ -169,7 +169,7 @@ void Keeper::limit_queued_writes(std::int64_t latest_bytes) {
 }
 
 Outlook Keeper::outlook() const {
-  Outlook outlook{.cursor = cursor_, .backward = in_backward_ ? backward_ : Ledger::no_backward};
+  Outlook outlook{.cursor = cursor_, .backward = running_backward()};
   if (settings_.store && transfers_.failure().empty()) outlook.tier = settings_.store->tier();
   outlook.stored_bytes = transfers_.stored_bytes();
   return outlook;

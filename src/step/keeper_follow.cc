@@ -42,7 +42,7 @@ void Keeper::follow(Position position) {
 void Keeper::act(const Guide::Action& action) {
   LiveValue* value = action.key < static_cast<std::int32_t>(by_key_.size()) ? by_key_[action.key] : nullptr;
   if (!value || value->placement) return;
-  const std::int64_t backward = in_backward_ ? backward_ : Ledger::no_backward;
+  const std::int64_t backward = running_backward();
   switch (action.kind) {
     case Kind::release:
       value->spare = value->resident;

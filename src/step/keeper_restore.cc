@@ -121,8 +121,12 @@ void Keeper::run_queued(Recipe& recipe) {
 }
 
 void Keeper::start_read(LiveValue& value) {
-  if (!settings_.with_room) return transfers_.start_read(value);
-  settings_.with_room(value.bytes, [&] { transfers_.start_read(value); });
+  if (settings_.with_room) {
+    settings_.with_room(value.bytes, [&] { transfers_.start_read(value); });
+  } else {
+    transfers_.start_read(value);
+  }
+  if (in_trace(value)) trace_->log(PlanStep::Kind::prefetch, value.traced_value);
 }
 
 // Decides about a value that was brought back only on the way to another.
@@ -131,16 +135,13 @@ void Keeper::retire(LiveValue& value, const LiveValue& target) {
   // An inner region that is run only for its result starts again from its inputs when its own turn comes.
   const bool passed_through = value.placement == Placement::remat && value.region != target.region && value.region &&
                               value.region->parent && !value.enters;
-  const std::int64_t backward = in_backward_ ? backward_ : Ledger::no_backward;
+  const std::int64_t backward = running_backward();
   if (passed_through || !(Ledger::awaited(value, backward) || ledger_.needed(value, backward))) drop(value);
 }
 
 void Keeper::fetch(LiveValue& value) {
   if (value.resident) return;
-  if (value.copy == Copy::stored) {
-    start_read(value);
-    if (in_trace(value)) trace_->log(PlanStep::Kind::prefetch, value.traced_value);
-  }
+  if (value.copy == Copy::stored) start_read(value);
   transfers_.finish(value);
 }
 
@@ -155,7 +156,6 @@ bool Keeper::prefetch(LiveValue& value) {
   }
   start_read(value);
   value.spare = false;
-  if (in_trace(value)) trace_->log(PlanStep::Kind::prefetch, value.traced_value);
   return true;
 }
 

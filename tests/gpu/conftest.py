@@ -1,10 +1,6 @@
 """These tests run only when LOWTIDE_TEST_DEVICE names a device: `cuda`, or `standin` for PyTorch's without a GPU."""
 
 import os
-import tempfile
-from pathlib import Path
-
-import pytest
 
 DEVICE = os.environ.get("LOWTIDE_TEST_DEVICE")
 collect_ignore_glob = [] if DEVICE else ["test_*.py"]
@@ -16,10 +12,3 @@ if DEVICE == "standin":
     from gpu import stand_in
 
     stand_in.install()
-
-
-@pytest.fixture
-def disk():
-    """Not the system's temporary folder, which may be on tmpfs."""
-    with tempfile.TemporaryDirectory(dir=Path(__file__).parents[2] / "build") as folder:
-        yield Path(folder)

@@ -16,7 +16,7 @@ from lowtide.torch._blocks import find_blocks, tensor_names
 from lowtide.torch._budget import Budget, Size
 from lowtide.torch._calls import Block
 from lowtide.torch._checkpoint import check_offload_dir
-from lowtide.torch._intercept import Interceptor, Wrappers, is_cache
+from lowtide.torch._intercept import Bypass, Interceptor, Wrappers, is_cache
 from lowtide.torch._runtime import runtime
 from lowtide.torch._split_loss import Head, find_head
 
@@ -62,6 +62,10 @@ def attach(
     return _Attachment(model, budget, policy, offload_dir, host_budget, names, split_loss)
 
 
+def _is_sharded(module: torch.nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
 class _Attachment(Budget):
     def __init__(
         self,
@@ -88,6 +92,8 @@ class _Attachment(Budget):
         self._wrappers = Wrappers(model, self._around)
 
     def remove(self) -> None:
+        self._bypass.end()
+        self._bypass = Bypass([])
         for interceptor in self._interceptors:
             interceptor.remove()
         self._interceptors = []
@@ -108,6 +114,7 @@ class _Attachment(Budget):
             interceptor.name = names.get(path)
             interceptor.block = Block() if path in blocks else None
             self._interceptors.append(interceptor)
+        self._bypass = Bypass([at for at in self._interceptors if at.around == self._around])
 
     def _state(self) -> list[torch.Tensor]:
         """Also notices modules that were added or compiled since the last step, as by PEFT."""
@@ -161,7 +168,7 @@ class _Attachment(Budget):
             return call(*args, **kwargs)
         if self not in thread.attached:
             with self._outermost():
-                result = self._around(vars(module)["_compiled_call_impl"], module, call, args, kwargs)
+                result = self._around(vars(module).get("_compiled_call_impl", at), module, call, args, kwargs)
             if not at.path and not thread.attached:
                 self._check_names()
             return result
@@ -171,9 +178,9 @@ class _Attachment(Budget):
         native.set_module(at.path)
         try:
             thread.module = at.path
-            if hasattr(type(module), "_get_fsdp_state"):
+            if _is_sharded(module):
                 result = self._run_sharded(at, module, call, args, kwargs)
-            elif at.block is None:
+            elif at.block is None or thread.unhooked is not None:
                 result = call(*args, **kwargs)
             else:
                 result = self._run_block(at.block, module, call, *args, **kwargs)
@@ -198,7 +205,7 @@ class _Attachment(Budget):
 
     @contextlib.contextmanager
     def _outermost(self) -> Iterator[None]:
-        if self._account.needs_step():
+        if self._account.needs_state():
             if self._has_run:
                 self._check_names()
             self._account.join_step(self._state())
@@ -206,11 +213,25 @@ class _Attachment(Budget):
         thread = _passes.thread
         before = thread.attached
         with _passes.forward_pass():
+            bypass = self._bypass if thread.unhooked is not None and not before else None
             try:
                 thread.attached = (*before, self)
+                if bypass is not None:
+                    thread.on_recording = self._on_recording
+                    bypass.begin()
                 yield
             finally:
                 thread.attached = before
+                if bypass is not None:
+                    thread.on_recording = None
+                    bypass.end()
+
+    def _on_recording(self) -> None:
+        self._bypass.end()
+        model = self._model()
+        for module in [] if model is None else model.modules():
+            if _is_sharded(module):  # It may be running, with its parameters gathered.
+                runtime().exclude(list(module.parameters()))
 
     def _run_block(
         self, block: Block, module: torch.nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any

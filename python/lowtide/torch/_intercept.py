@@ -53,6 +53,27 @@ class Interceptor:
                 module._compiled_call_impl = self.compiled
 
 
+class Bypass:
+    """Takes interceptors out of the way while a pass runs unrecorded, where even calling them would be felt."""
+
+    def __init__(self, interceptors: list[Interceptor]) -> None:
+        # Not those of compiled modules, whose code depends on what it finds there.
+        self._interceptors = [at for at in interceptors if at.path and at.compiled is None]
+        self._removed: list[tuple[dict[str, Any], Interceptor]] = []
+
+    def begin(self) -> None:
+        for at in self._interceptors:
+            module = at._module()
+            if module is not None and module._compiled_call_impl is at:
+                self._removed.append((module.__dict__, at))
+                del module.__dict__["_compiled_call_impl"]
+
+    def end(self) -> None:
+        for fields, at in self._removed:
+            fields.setdefault("_compiled_call_impl", at)
+        self._removed.clear()
+
+
 class Wrappers:
     """Intercepts what is wrapped around a model later, as by torch.compile and PEFT, which bypass the model's call."""
 

@@ -3,12 +3,12 @@
 import contextlib
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from lowtide.torch._runtime import runtime
+from lowtide.torch._runtime import answers, runtime
 
 
 class _Thread(threading.local):
@@ -17,6 +17,9 @@ class _Thread(threading.local):
     repeating = False
     idle = False
     attached: tuple[object, ...] = ()
+    # While a pass runs unrecorded: what ends with it, and what to do should recording start.
+    unhooked: contextlib.ExitStack | None = None
+    on_recording: Callable[[], None] | None = None
 
 
 thread = _Thread()
@@ -35,21 +38,45 @@ def has_foreign_hooks() -> bool:
 @contextlib.contextmanager
 def forward_pass() -> Iterator[None]:
     native = runtime()
-    # Someone else's hooks, such as those of torch's own checkpoint, count on seeing every tensor.
-    hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-    with contextlib.nullcontext() if hooked else _hooks():
-        failed = True
-        native.enter_forward()
-        try:
-            thread.depth += 1
+    failed = True
+    unrecorded = native.enter_forward()
+    try:
+        thread.depth += 1
+        with contextlib.ExitStack() as exits:
+            if unrecorded:
+                thread.unhooked = thread.unhooked or exits
+            elif not _has_hooks():
+                exits.enter_context(_hooks())
             yield
-            failed = False
-        except torch.OutOfMemoryError:
-            native.explain_out_of_memory()
-            raise
-        finally:
-            thread.depth -= 1
-            native.leave_forward(failed)
+        failed = False
+    except torch.OutOfMemoryError:
+        native.explain_out_of_memory()
+        raise
+    finally:
+        thread.depth -= 1
+        if thread.depth == 0:
+            thread.unhooked = None
+        native.leave_forward(failed)
+
+
+def _has_hooks() -> bool:
+    """Someone else's, such as those of torch's own checkpoint, count on seeing every tensor."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def _hook_late() -> bool:
+    """Hooks form a stack, so those that last until the outermost pass ends can only go in at its bottom."""
+    if thread.on_recording is not None:
+        thread.on_recording()
+    if _has_hooks() or not torch._C._autograd._saved_tensors_hooks_is_enabled() or torch.compiler.is_compiling():
+        return False
+    if thread.unhooked is not None:
+        thread.unhooked.enter_context(_hooks())
+        thread.unhooked = None
+    return True
+
+
+answers["hooks"] = _hook_late
 
 
 @contextlib.contextmanager

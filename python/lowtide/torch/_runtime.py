@@ -15,6 +15,8 @@ from lowtide.torch._device import set_cap
 
 _lent: dict[int, Callable[..., Any]] = {}
 _numbers = itertools.count()
+# What the modules above this one answer when the runtime asks a question by its name.
+answers: dict[str, Callable[[], bool]] = {}
 
 
 class Runtime:
@@ -74,6 +76,8 @@ def _callback(
             return "", _lent[numbers[0]](tensors)
         except torch.OutOfMemoryError as error:  # The runtime evicts and tries again.
             return repr(error), []
+    if what in answers:
+        return "yes" if answers[what]() else "", []
     if what == "cap":
         return "set" if set_cap(torch.device(texts[0]), None if numbers[0] < 0 else numbers[0]) else "", []
     if what == "policy":

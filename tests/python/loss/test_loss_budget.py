@@ -5,6 +5,7 @@ from torch.nn import functional
 import lowtide.torch
 from support.loss import assert_near
 from support.memory import MIB, peak, settle
+from support.training import AMPLE, attached
 
 TOKENS, V = 1024, 32768  # 128 MiB of logits.
 
@@ -39,6 +40,52 @@ def run(growth_mib, **options):
 @pytest.mark.parametrize("growth_mib", [30, 100])
 def test_the_slice_follows_the_budget(expected, growth_mib):
     assert_near(run(growth_mib, split_loss=True), expected)
+
+
+class Tied(torch.nn.Module):
+    """Its weight takes 32 MiB."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding, self.inner = torch.nn.Embedding(V, 256), torch.nn.Linear(256, 256)
+        self.embedding.weight.data /= 16
+
+    def forward(self, tokens, split=True, repeats=1, reduction="mean"):
+        weight = self.embedding.weight
+        hidden = self.inner(self.embedding(tokens)).expand(repeats, -1, -1).sin().sin().mean(0)
+        if split:
+            return lowtide.torch.linear_cross_entropy(hidden, weight, tokens.flip(0), reduction=reduction)
+        return functional.cross_entropy(functional.linear(hidden, weight), tokens.flip(0), reduction=reduction)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_tied_weight_gets_its_gradient_in_every_backward_pass(reduction):
+    def gradients(model, split):
+        loss = 3 * model(torch.arange(16), split, reduction=reduction).sum()
+        inner = torch.autograd.grad(loss, model.inner.weight, retain_graph=True)
+        loss.backward(retain_graph=True)
+        loss.backward()
+        return [*inner, *(parameter.grad for parameter in model.parameters())]
+
+    model = Tied()
+    with attached(model, AMPLE):
+        assert_near(gradients(model, True), gradients(Tied(), False))
+
+
+def test_a_tied_weights_gradient_waits_on_disk(disk):
+    model, plain, tokens = Tied(), Tied(), torch.arange(128)
+    plain(tokens, False, 256).backward()
+    model(tokens, True, 256).backward()
+    model.zero_grad(set_to_none=False)
+    # A step of the sine's backward pass holds three tensors of 32 MiB. With the gradient, that would be four.
+    limit = settle() + 120 * MIB
+    with attached(model, limit, offload_dir=disk) as budget:
+        model(tokens, True, 256).backward()
+        tensors = budget.report().tensors
+    assert peak() <= limit
+    assert any(t.op == "lowtide::sliced_loss" and t.placement == "offload" for t in tensors)
+    assert_near([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
 
 
 @pytest.mark.parametrize("growth_mib", [100, 300])

@@ -7,6 +7,8 @@ import torch
 import transformers
 
 from support.loss import LogitsWatch, assert_near, split
+from support.memory import MIB, peak, settle
+from support.training import attached
 
 V = 211
 SIZES = {"vocab_size": V, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 0}
@@ -145,3 +147,25 @@ def test_trainer(tmp_path, options):
         AcceleratorState._reset_state(reset_partial_state=True)
     assert rows <= 1 < plain_rows
     assert_near(found, expected, 1e-2 if "bf16" in options else 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:split_loss=True has had no effect")
+def test_the_saving_holds_under_trl(tmp_path):
+    import datasets
+    import tokenizers
+    import trl
+
+    vocabulary, shape = 32768, (8, 512)  # 512 MiB of logits.
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "<eos>": 1}, "<pad>"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>")
+    rows = datasets.Dataset.from_dict({"input_ids": torch.randint(2, vocabulary, shape).tolist()})
+    config = transformers.LlamaConfig(**SIZES | DECODER | {"vocab_size": vocabulary})
+    model = transformers.LlamaForCausalLM(config)
+    settings = trl.SFTConfig(tmp_path, max_steps=2, use_cpu=True, bf16=False, save_strategy="no", report_to=[])
+    trainer = trl.SFTTrainer(model, settings, train_dataset=rows, processing_class=tokenizer)
+    limit = settle() + 400 * MIB
+    with attached(model, limit, split_loss=True) as budget:
+        trainer.train()
+        assert budget.report().steps == 2
+    assert peak() <= limit

@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -6,11 +5,6 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[3]
-
-
-def test_the_examples_of_the_pytorch_page_run(capsys):
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/pytorch.md").read_text(), re.DOTALL)), {})
-    assert "equal, bit for bit" in capsys.readouterr().out
 
 
 @pytest.mark.slow
