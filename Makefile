@@ -14,7 +14,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q
 RUNTIME_TESTS := tests/python/torch tests/python/trainers
 MARKS := not slow
 
-.PHONY: demo test test-slow test-install soak sanitize lint format bench install cpp-tests pytest-runtime pytest-rest
+.PHONY: demo test test-slow test-install soak sanitize lint format bench bench-peers install cpp-tests pytest-runtime pytest-rest
 
 # MODEL and DATA reach the demo through the environment, so that no shell reads them.
 export MODEL DATA
@@ -48,8 +48,12 @@ sanitize: .venv/test.stamp
 	scripts/sanitize.sh
 
 bench: install
-	$(COMPARE) e8 --warm-up 1 plain pool/plain checkpoint/plain growth=520/plain growth=240/checkpoint \
-	  growth=220+disk/plain growth=200+disk/plain growth=100000/pool policy=full/checkpoint
+	$(COMPARE) e8 --warm-up 1 plain pool/plain checkpoint/plain growth=520/plain growth=260/checkpoint \
+	  growth=240/checkpoint growth=220+disk/plain growth=200+disk/plain growth=100000/pool policy=full/checkpoint
+
+bench-peers: install .venv/test.stamp
+	$(BIN)/python benchmarks/pytorch/peers.py
+	$(BIN)/python benchmarks/pytorch/peers_plot.py
 
 lint: install .venv/test.stamp
 	clang-format --dry-run -Werror $(CXX_FILES)

@@ -5,7 +5,7 @@ import functools
 import time
 
 import torch
-from compare import ratio_text
+from race import ratio_text
 from torch.nn import functional
 
 import lowtide.torch

@@ -1,20 +1,17 @@
-"""One contender in a process of its own. Each line on standard input makes it run a step and print what it measured.
+"""One contender in a process of its own. Each line on standard input makes it run a step or print what it measured."""
 
-A contender is `plain`, `pool` (plain with lowtide's page pool), `checkpoint` (transformers'), `policy=PRESET`, or
-`growth=MIB`: a budget of the resident memory before the first step plus that much. `+disk` adds offload_dir,
-`+rule` switches the planner off, and `+split` adds split_loss=True.
-"""
-
+import ctypes
+import gc
 import json
 import sys
 import time
-import warnings
 from pathlib import Path
 
 import torch
+import transformers
+from contenders import prepare
 from workloads import WORKLOADS
 
-import lowtide.torch
 from lowtide.torch._runtime import runtime
 
 MIB = 2**20
@@ -25,30 +22,17 @@ def status(field: str) -> int:
     return int(line.split()[1]) * 1024
 
 
-def prepare(model: torch.nn.Module, contender: str, resident: int, folder: str) -> lowtide.torch.Budget | None:
-    head, *options = contender.split("+")
-    kind, _, value = head.partition("=")
-    offload_dir = folder if "disk" in options else None
-    if "rule" in options:
-        runtime().set_planning(False)
-    if kind == "growth":
-        return lowtide.torch.attach(
-            model, resident + int(value) * MIB, offload_dir=offload_dir, split_loss="split" in options
-        )
-    if kind == "policy":
-        return lowtide.torch.attach(model, policy=value, offload_dir=offload_dir)
-    if kind == "pool":
-        runtime().use_page_pool(True)
-    elif kind == "checkpoint":
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            model.gradient_checkpointing_enable()
-    elif kind != "plain":
-        sys.exit(f"There is no contender {contender!r}.\n{__doc__}")
-    return None
+def forget_peak() -> int:
+    """Starts VmHWM afresh, and returns the resident bytes."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return status("VmRSS")
 
 
 def main() -> None:
     workload, contender, folder = sys.argv[1:]
+    transformers.logging.set_verbosity_error()
     torch.set_num_threads(2)
     torch.manual_seed(0)
     model, loss = WORKLOADS[workload]()
@@ -57,10 +41,11 @@ def main() -> None:
         parameter.grad = torch.zeros_like(parameter)
     resident = status("VmRSS")
     budget = prepare(model, contender, resident, folder)
+    first_seconds = None
     print("{}", flush=True)
     for line in sys.stdin:
         if line.strip() == "report":
-            result = {"growth": (status("VmHWM") - resident) / MIB}
+            result = {"growth": (status("VmHWM") - resident) / MIB, "first_s": first_seconds}
             if budget is not None:
                 report = budget.report()
                 result |= {
@@ -75,8 +60,12 @@ def main() -> None:
             start = time.perf_counter()
             loss().backward()
             result = {"seconds": time.perf_counter() - start}
+            if first_seconds is None and contender.startswith("compile"):
+                resident = forget_peak()  # The compiler's own memory is not held against it.
+            first_seconds = first_seconds or result["seconds"]
             if budget is not None:
                 runtime().await_plan()  # Or the search would take a core from the next contender.
+            time.sleep(0.03)  # So would OpenMP's threads, which spin for a while.
         print(json.dumps(result), flush=True)
 
 
