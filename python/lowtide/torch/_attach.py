@@ -98,6 +98,7 @@ class _Attachment(Budget):
             interceptor.remove()
         self._interceptors = []
         self._wrappers.remove()
+        self._head.remove()
         super().remove()
 
     def _intercept(self, model: torch.nn.Module) -> None:
@@ -167,6 +168,8 @@ class _Attachment(Budget):
                 return self._run_idle(call, args, kwargs)
             return call(*args, **kwargs)
         if self not in thread.attached:
+            if kwargs.get("fused_lm_head"):
+                self._head.shorten_trl_slices(module)
             with self._outermost():
                 result = self._around(vars(module).get("_compiled_call_impl", at), module, call, args, kwargs)
             if not at.path and not thread.attached:

@@ -1,6 +1,7 @@
 """`split_loss=True`: finds a model's output head, and makes it return lazy logits."""
 
 import contextlib
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from lowtide import _core
 from lowtide.torch._blocks import find_blocks
 from lowtide.torch._split_loss_logits import lazy_linear
 
@@ -17,7 +19,7 @@ _NOT_LINEAR = (
 )
 _NOT_CALLED = (
     "split_loss=True has had no effect: the model was trained without a call of its output head, or inside "
-    "torch.compile. That is as it should be under a trainer that slices the loss itself, as TRL's SFTTrainer does."
+    "torch.compile. That is as it should be under a trainer that slices the loss itself."
 )
 
 
@@ -76,6 +78,7 @@ class Head:
         self.is_split = split
         self._has_run = False
         self._warned: set[str] = set()
+        self._undo = contextlib.ExitStack()
 
     def run(self, head: torch.nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -95,6 +98,24 @@ class Head:
         if not mode.has_deferred:
             self._warn(_NOT_LINEAR)
         return result
+
+    def shorten_trl_slices(self, model: torch.nn.Module) -> None:
+        """TRL's fused head never calls the real one. It slices the loss itself, but thousands of tokens at a time."""
+        if not self.is_split or self._has_run:
+            return
+        kernel: Any = sys.modules.get("trl.kernels.chunked_logprob")
+        head = find_head(model)
+        if head is None or not hasattr(kernel, "TOKEN_CHUNK_SIZE"):
+            return
+        self._has_run = True
+        self._undo.callback(setattr, kernel, "TOKEN_CHUNK_SIZE", kernel.TOKEN_CHUNK_SIZE)
+        on_cpu = all(parameter.is_cpu for parameter in head.parameters())
+        logit_bytes = 36 if on_cpu else 8  # Without Triton, its backward pass holds nine float32 copies of a slice.
+        tokens = _core.slice_tokens(logit_bytes * _weight_shape(head)[0], on_cpu)
+        kernel.TOKEN_CHUNK_SIZE = min(kernel.TOKEN_CHUNK_SIZE, tokens)
+
+    def remove(self) -> None:
+        self._undo.close()
 
     def check_has_run(self) -> None:
         if self.is_split and not self._has_run:

@@ -150,7 +150,7 @@ def test_trainer(tmp_path, options):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:split_loss=True has had no effect")
+@pytest.mark.filterwarnings("error:split_loss=True has had no effect")
 def test_the_saving_holds_under_trl(tmp_path):
     import datasets
     import tokenizers
@@ -164,8 +164,10 @@ def test_the_saving_holds_under_trl(tmp_path):
     model = transformers.LlamaForCausalLM(config)
     settings = trl.SFTConfig(tmp_path, max_steps=2, use_cpu=True, bf16=False, save_strategy="no", report_to=[])
     trainer = trl.SFTTrainer(model, settings, train_dataset=rows, processing_class=tokenizer)
-    limit = settle() + 400 * MIB
+    tokens = trl.kernels.chunked_logprob.TOKEN_CHUNK_SIZE
+    limit = settle() + 300 * MIB
     with attached(model, limit, split_loss=True) as budget:
         trainer.train()
         assert budget.report().steps == 2
     assert peak() <= limit
+    assert tokens == trl.kernels.chunked_logprob.TOKEN_CHUNK_SIZE

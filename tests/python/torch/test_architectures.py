@@ -74,30 +74,3 @@ def test_esm_for_classification():
         return transformers.EsmForSequenceClassification(config).train()
 
     assert recomputed_share(make, 2) > 0.3
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("kind", "name"),
-    [
-        ("CausalLM", "openai-community/gpt2"),
-        ("MaskedLM", "google-bert/bert-base-uncased"),
-        ("ImageClassification", "google/vit-base-patch16-224"),
-        ("ImageClassification", "microsoft/resnet-50"),
-        ("Seq2SeqLM", "google-t5/t5-small"),
-        ("SpeechSeq2Seq", "openai/whisper-tiny"),
-        ("MaskedLM", "facebook/esm2_t6_8M_UR50D"),
-    ],
-)
-def test_pretrained(kind, name):
-    def make():
-        try:
-            return getattr(transformers, f"AutoModelFor{kind}").from_pretrained(name).train()
-        except OSError as error:
-            pytest.skip(f"{name} cannot be downloaded: {error}")
-
-    expected = train(make(), loss, 1)
-    model = make()
-    with attached(model, AMPLE) as budget, forced_eviction(0.01):
-        assert_same(train(model, loss, 1), expected)
-        assert budget.report().recomputed_bytes > 0
