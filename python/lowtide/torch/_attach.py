@@ -85,6 +85,7 @@ class _Attachment(Budget):
         self._model = weakref.ref(model)
         self._names = names
         self._interceptors: list[Interceptor] = []
+        self._bypass = Bypass([])
         self._parameters: set[int] = set()
         self._has_run = False
         self._head = Head(self._account, split_loss)
