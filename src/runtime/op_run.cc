@@ -121,8 +121,8 @@ class OpRun {
     if (!info_.audited || strange_) return false;
     // Custom Functions, inside which forward gradients are off, are where kernels write through pointers.
     if (!has_tripwire && !c10::AutogradState::get_tls_state().get_fw_grad_mode()) return false;
-    // So is fresh memory that a sparse kernel, which the recorder does not see, has cleared for itself.
-    if (!has_tripwire && info_.overwrites && operands_[0].value->met) return false;
+    // So is memory that a sparse kernel, which the recorder does not see, has cleared or filled for itself.
+    if (!has_tripwire && info_.overwrites && (!info_.random || operands_[0].value->met)) return false;
     if (info_.in_place && operands_[0].place.argument != 0) return false;
     return std::ranges::all_of(operands_, [&](const Operand& operand) {
       const StorageValue& value = *operand.value;

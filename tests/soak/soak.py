@@ -12,7 +12,11 @@ from pathlib import Path
 # A runtime source, a line of it, and what replaces that line.
 FAULTS = {
     "no generator restore": ("kernel_state.cc", "generator.set_state(recorded.get_state());", ""),
-    "a missed write": ("op_run.cc", "if (operand.written && !done) {", "if (operand.written && !done && forward()) {"),
+    "a missed write": (
+        "op_run.cc",
+        "operand.written && !done",
+        'operand.written && !done && info_.name.text() != "aten::mul_"',
+    ),
 }
 
 

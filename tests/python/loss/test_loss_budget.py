@@ -53,7 +53,7 @@ class Tied(torch.nn.Module):
 
     def forward(self, tokens, split=True, repeats=1, reduction="mean"):
         weight = self.embedding.weight
-        hidden = self.inner(self.embedding(tokens)).expand(repeats, -1, -1).sin().sin().mean(0)
+        hidden = self.inner(self.embedding(tokens)).expand(repeats, -1, -1).tanh().tanh().mean(0)
         if split:
             return lowtide.torch.linear_cross_entropy(hidden, weight, tokens.flip(0), reduction=reduction)
         return functional.cross_entropy(functional.linear(hidden, weight), tokens.flip(0), reduction=reduction)
@@ -78,7 +78,7 @@ def test_a_tied_weights_gradient_waits_on_disk(disk):
     plain(tokens, False, 256).backward()
     model(tokens, True, 256).backward()
     model.zero_grad(set_to_none=False)
-    # A step of the sine's backward pass holds three tensors of 32 MiB. With the gradient, that would be four.
+    # The backward pass of a tanh holds three tensors of 32 MiB. With the gradient, that would be four.
     limit = settle() + 120 * MIB
     with attached(model, limit, offload_dir=disk) as budget:
         model(tokens, True, 256).backward()

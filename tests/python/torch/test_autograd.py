@@ -318,3 +318,19 @@ def test_a_second_attach_is_refused():
     model = small()
     with attached(model, AMPLE), pytest.raises(ValueError, match="remove"):
         lowtide.torch.attach(model[0], AMPLE)
+
+
+def test_a_buffer_that_a_hook_writes_in_the_backward_pass():
+    class Shifting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.linear = nn.Linear(8, 8)
+            self.register_buffer("shift", torch.ones(8))
+
+        def forward(self, x):
+            result = (self.linear(x) + self.shift).sin().sin() * 2
+            result.register_hook(lambda gradient: (self.shift.mul_(0.5), gradient)[1])
+            return result
+
+    assert_as_plain(Shifting, two_passes)
