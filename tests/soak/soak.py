@@ -14,8 +14,8 @@ FAULTS = {
     "no generator restore": ("kernel_state.cc", "generator.set_state(recorded.get_state());", ""),
     "a missed write": (
         "op_run.cc",
-        "operand.written && !done",
-        'operand.written && !done && info_.name.text() != "aten::mul_"',
+        "runtime.hook_late();",
+        'if (info.name.text() == "aten::mul_") { const Busy busy; return op.redispatchBoxed(keys, &stack); }',
     ),
 }
 
