@@ -12,7 +12,7 @@ import torch
 
 from lowtide._policy import PolicyLike, as_policy
 from lowtide.torch import _optimizers, _passes
-from lowtide.torch._blocks import find_blocks, tensor_names
+from lowtide.torch._blocks import find_blocks, is_sharded, tensor_names
 from lowtide.torch._budget import Budget, Size
 from lowtide.torch._calls import Block
 from lowtide.torch._checkpoint import check_offload_dir
@@ -60,10 +60,6 @@ def attach(
             "that makes the logits, or call lowtide.torch.linear_cross_entropy."
         )
     return _Attachment(model, budget, policy, offload_dir, host_budget, names, split_loss)
-
-
-def _is_sharded(module: torch.nn.Module) -> bool:
-    return hasattr(type(module), "_get_fsdp_state")
 
 
 class _Attachment(Budget):
@@ -182,7 +178,7 @@ class _Attachment(Budget):
         native.set_module(at.path)
         try:
             thread.module = at.path
-            if _is_sharded(module):
+            if is_sharded(module):
                 result = self._run_sharded(at, module, call, args, kwargs)
             elif at.block is None or thread.unhooked is not None:
                 result = call(*args, **kwargs)
@@ -234,7 +230,7 @@ class _Attachment(Budget):
         self._bypass.end()
         model = self._model()
         for module in [] if model is None else model.modules():
-            if _is_sharded(module):  # It may be running, with its parameters gathered.
+            if is_sharded(module):  # It may be running, with its parameters gathered.
                 runtime().exclude(list(module.parameters()))
 
     def _run_block(

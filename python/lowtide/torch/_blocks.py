@@ -22,6 +22,11 @@ def tensor_names(model: torch.nn.Module, names: Mapping[str, str] | None = None)
     return _core.tensor_names(_tree(model), list(patterns.items()))
 
 
+def is_sharded(module: torch.nn.Module) -> bool:
+    """Whether the module is one of FSDP2's units."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
 def _tree(model: torch.nn.Module) -> list[tuple[str, str]]:
     return [(path, _class_name(module)) for path, module in model.named_modules()]
 

@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from lowtide import _core
-from lowtide.torch._blocks import find_blocks
+from lowtide.torch._blocks import find_blocks, is_sharded
 from lowtide.torch._split_loss_logits import lazy_linear
 
 _NOT_LINEAR = (
@@ -90,7 +90,7 @@ class Head:
                 self._account.set_logits_bytes(args[0].numel() // width * vocabulary * self._item_size(args[0]))
             return call(*args, **kwargs)
         # FSDP frees the weight of such a head as soon as it returns.
-        if hasattr(type(head), "_get_fsdp_state"):
+        if is_sharded(head):
             self._warn(_NOT_LINEAR)
             return call(*args, **kwargs)
         with _Deferring(vocabulary) as mode:
