@@ -3,9 +3,9 @@
 #include <optional>
 
 #include "command.h"
+#include "graph/order.h"
 #include "lowtide/bytes.h"
 #include "lowtide/simulator.h"
-#include "report/timeline.h"
 #include "summary.h"
 
 namespace lowtide::cli {

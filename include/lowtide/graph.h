@@ -85,7 +85,7 @@ struct Graph {
   std::vector<ValueId> results;
   std::vector<Tier> tiers;
   // The first op of the backward pass. A loop's body needs it. Otherwise only placements use it, and it defaults to the
-  // point that the longest waits cross.
+  // first that makes a "gradient", or else to the point that the longest waits cross.
   std::optional<OpId> backward;
 
   // Throws std::invalid_argument, with the place, unless this is a valid graph.

@@ -9,6 +9,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/placement_words.h"
 #include "policy/support.h"
 
 namespace nb = nanobind;

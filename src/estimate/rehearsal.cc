@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "graph/order.h"
 #include "policy/schedule.h"
 #include "policy/support.h"
 

@@ -1,13 +1,12 @@
 #include <algorithm>
-#include <array>
+#include <stdexcept>
 
+#include "base/placement_words.h"
 #include "graph/json_file.h"
 #include "graph/serialize.h"
 
 namespace lowtide {
 namespace {
-
-constexpr std::array<std::string_view, 3> kPlacements = {"device", "offload", "remat"};
 
 Value read_value(const Field& field) {
   field.allow({"bytes", "name", "pinned", "view_of", "holds", "placement", "module", "kind"});
@@ -23,9 +22,12 @@ Value read_value(const Field& field) {
     value.holds.push_back({hold["first"].id(), hold["last"].id()});
   });
   if (field.has("placement")) {
-    const auto* found = std::ranges::find(kPlacements, field["placement"].text());
-    if (found == kPlacements.end()) field["placement"].fail(R"(expected "device", "offload" or "remat")");
-    value.placement = static_cast<Placement>(found - kPlacements.begin());
+    const std::string word(field["placement"].text());
+    try {
+      value.placement = parse_placement(word);
+    } catch (const std::invalid_argument&) {
+      field["placement"].fail(R"(expected "device", "offload" or "remat")");
+    }
   }
   return value;
 }
@@ -81,7 +83,7 @@ std::string value_text(const Value& value) {
   if (value.pinned) json["pinned"] = true;
   if (value.view_of) json["view_of"] = *value.view_of;
   for (const Hold& hold : value.holds) json["holds"].push_back({{"first", hold.first}, {"last", hold.last}});
-  if (value.placement) json["placement"] = kPlacements[static_cast<int>(*value.placement)];
+  if (value.placement) json["placement"] = placement_name(*value.placement);
   if (!value.module.empty()) json["module"] = value.module;
   if (!value.kind.empty()) json["kind"] = value.kind;
   return dump_json(json);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "graph/order.h"
+
 namespace lowtide::planner {
 
 Rows::Rows(std::size_t rows, Entries entries) : starts_(rows + 1) {
@@ -29,7 +31,10 @@ Problem::Problem(const Graph& graph, Order order, bool split)
   link();
   given_holds = holds.size();
   find_freedom();
-  if (turn != kNone) backward = graph.backward ? *graph.backward : infer_backward();
+  if (turn != kNone) {
+    const std::optional<OpId> marked = find_backward(graph);
+    backward = marked ? *marked : infer_backward();
+  }
   apply_placements();
   Rows::Entries ends;
   for (const auto& [value, hold] : holds) {

@@ -3,6 +3,7 @@
 #include <charconv>
 #include <stdexcept>
 
+#include "base/placement_words.h"
 #include "policy/rule.h"
 #include "policy/support.h"
 

@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "base/nearest.h"
+#include "base/placement_words.h"
 #include "policy/rule.h"
 #include "policy/support.h"
 
@@ -12,8 +13,6 @@ namespace lowtide {
 namespace {
 
 using Form = PolicyRule::Form;
-
-constexpr std::array<std::string_view, 3> placement_names{"device", "offload", "remat"};
 
 std::optional<Placement> look_up(const PlacementTable& table, const TensorInfo& tensor) {
   if (!tensor.name.empty()) {
@@ -87,15 +86,6 @@ std::string quoted_list(const std::set<std::string>& names) {
   std::string text;
   for (const std::string& name : names) text += (text.empty() ? "'" : ", '") + name + "'";
   return text;
-}
-
-std::string_view placement_name(Placement placement) { return placement_names[static_cast<std::size_t>(placement)]; }
-
-Placement parse_placement(std::string_view word) {
-  const auto* found = std::ranges::find(placement_names, word);
-  if (found != placement_names.end()) return static_cast<Placement>(found - placement_names.begin());
-  throw std::invalid_argument("\"" + std::string(word) + "\" is not a place for a tensor. Use one of " +
-                              nearest_names(word, {placement_names.begin(), placement_names.end()}) + ".");
 }
 
 Policy function_policy(Policy::Function function, std::string label, const void* identity) {

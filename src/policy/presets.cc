@@ -2,6 +2,7 @@
 #include <stdexcept>
 
 #include "base/nearest.h"
+#include "base/placement_words.h"
 #include "lowtide/policy.h"
 #include "policy/rule.h"
 #include "policy/support.h"

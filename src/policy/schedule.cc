@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <unordered_map>
 
+#include "graph/order.h"
 #include "policy/support.h"
 
 namespace lowtide {
@@ -129,14 +130,6 @@ class Follower {
 };
 
 }  // namespace
-
-std::optional<OpId> find_backward(const Graph& graph) {
-  if (graph.backward) return graph.backward;
-  const auto is_gradient = [&](ValueId value) { return graph.values[value].kind == "gradient"; };
-  const auto first =
-      std::ranges::find_if(graph.ops, [&](const Op& op) { return std::ranges::any_of(op.outputs, is_gradient); });
-  return first == graph.ops.end() ? std::nullopt : std::optional<OpId>(first - graph.ops.begin());
-}
 
 std::vector<Placement> place_values(const Graph& graph, const Policy& policy, const std::vector<std::string>& blocks) {
   std::unordered_map<std::string, int> index;

@@ -2,7 +2,6 @@
 
 // What a policy does to a step that is given as a graph, with no search.
 
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,9 +10,6 @@
 #include "lowtide/policy.h"
 
 namespace lowtide {
-
-// Graph::backward or, without it, the first op that makes a value of the kind "gradient".
-[[nodiscard]] std::optional<OpId> find_backward(const Graph& graph);
 
 // The placement of each value when `policy` governs each of the `blocks`, which are module paths. What is made outside
 // the blocks, passes between them or cannot be made again is not recomputed. The graph must have a backward pass.

@@ -16,10 +16,6 @@ namespace lowtide {
 inline constexpr std::string_view layer_input_name = "decoder_layer_input";
 inline constexpr std::string_view context_name = "context";
 
-// "device", "offload" or "remat". Parsing throws std::invalid_argument, with the nearest word, for anything else.
-[[nodiscard]] std::string_view placement_name(Placement placement);
-[[nodiscard]] Placement parse_placement(std::string_view word);
-
 // Whether this is the preset `none`, which asks for no region at all. Asked anyway, it keeps everything.
 [[nodiscard]] bool is_none(const Policy& policy);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "graph/order.h"
 #include "lowtide/bytes.h"
 #include "lowtide/planner.h"
 #include "policy/schedule.h"

@@ -3,6 +3,7 @@
 #include <sstream>
 #include <stdexcept>
 
+#include "base/placement_words.h"
 #include "graph/json_file.h"
 #include "graph/serialize.h"
 #include "policy/support.h"

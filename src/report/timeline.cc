@@ -4,7 +4,8 @@
 #include <map>
 #include <numeric>
 
-#include "policy/schedule.h"
+#include "graph/order.h"
+#include "report/totals.h"
 
 namespace lowtide {
 namespace {
@@ -120,15 +121,6 @@ Timeline make_timeline(const Report& report) {
   return timeline;
 }
 
-bool keeps_listed_order(const Plan& plan) {
-  OpId next = 0;
-  for (const PlanStep& step : plan.steps) {
-    if (step.kind != PlanStep::Kind::run || step.id < next) continue;
-    if (step.id != next++) return false;
-  }
-  return true;
-}
-
 StepLabel label_of(const Graph& graph, const PlanStep& step) {
   const auto or_number = [&](const std::string& name, const char* word) {
     return name.empty() ? word + std::to_string(step.id) : name;
@@ -145,12 +137,7 @@ Report report_of_plan(Graph graph, Plan plan) {
   const Simulation& simulation = timeline.simulation;
   report.peak_bytes = simulation.peak_bytes;
   for (const Band& band : timeline.bands) report.parts.push_back({band.name, band.bytes[simulation.peak_step]});
-  report.tensors = saved_tensors(report, timeline);
-  for (const SavedTensor& tensor : report.tensors) {
-    if (tensor.placement == Placement::device) report.kept_bytes += tensor.bytes;
-    if (tensor.placement == Placement::remat) report.recomputed_bytes += tensor.bytes;
-    if (tensor.placement == Placement::offload) report.offloaded_bytes += tensor.bytes;
-  }
+  set_tensors(report, saved_tensors(report, timeline));
   report.step_seconds = simulation.seconds;
   report.recompute_seconds = simulation.rerun_seconds;
   if (!report.graph.tiers.empty() && simulation.seconds > 0) {

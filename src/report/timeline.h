@@ -28,9 +28,6 @@ struct Timeline {
 // Throws std::invalid_argument if the plan is not valid for the graph.
 [[nodiscard]] Timeline make_timeline(const Report& report);
 
-// Whether the first runs come in the order in which the graph lists its ops.
-[[nodiscard]] bool keeps_listed_order(const Plan& plan);
-
 // What a step works on: an op's name and the module of its output, or the name and module of the value that it copies.
 struct StepLabel {
   std::string name;

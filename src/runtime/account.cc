@@ -6,6 +6,7 @@
 #include "lowtide/bytes.h"
 #include "lowtide/simulator.h"
 #include "policy/support.h"
+#include "report/totals.h"
 #include "step/loss_slices.h"
 
 namespace lowtide::runtime {
@@ -81,12 +82,7 @@ Report make_report(const Account& account, const StepSummary* summary) {
   }
   if (!record.trace) return report;
 
-  report.tensors = record.trace->saved_tensors();
-  for (const SavedTensor& tensor : report.tensors) {
-    (tensor.placement == Placement::device    ? report.kept_bytes
-     : tensor.placement == Placement::offload ? report.offloaded_bytes
-                                              : report.recomputed_bytes) += tensor.bytes;
-  }
+  set_tensors(report, record.trace->saved_tensors());
   add_graph(report, record);
   return report;
 }

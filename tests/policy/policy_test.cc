@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <rapidcheck.h>
 
+#include "base/placement_words.h"
 #include "policy/support.h"
 
 namespace lowtide {
