@@ -23,20 +23,20 @@ void bind_values(nb::module_& module) {
       .value("device", Placement::device)
       .value("offload", Placement::offload)
       .value("remat", Placement::remat);
-  nb::class_<Hold>(module, "Hold")
-      .def(nb::init<OpId, OpId>(), "first"_a, "last"_a)
-      .def_rw("first", &Hold::first)
-      .def_rw("last", &Hold::last);
   nb::class_<Value>(module, "Value")
-      .def(nb::init<std::int64_t, std::string, bool, std::optional<ValueId>, std::vector<Hold>,
-                    std::optional<Placement>, std::string, std::string>(),
-           "bytes"_a = 0, nb::kw_only(), "name"_a = "", "pinned"_a = false, "view_of"_a = nb::none(),
-           "holds"_a = nb::tuple(), "placement"_a = nb::none(), "module"_a = "", "kind"_a = "")
+      .def(
+          "__init__",
+          [](Value* self, std::int64_t bytes, const std::string& name, bool pinned, std::optional<ValueId> view_of,
+             const std::string& path, const std::string& kind) {
+            new (self)
+                Value{.bytes = bytes, .name = name, .pinned = pinned, .view_of = view_of, .module = path, .kind = kind};
+          },
+          "bytes"_a = 0, nb::kw_only(), "name"_a = "", "pinned"_a = false, "view_of"_a = nb::none(), "module"_a = "",
+          "kind"_a = "")
       .def_rw("bytes", &Value::bytes)
       .def_rw("name", &Value::name)
       .def_rw("pinned", &Value::pinned)
       .def_rw("view_of", &Value::view_of, nb::for_setter(nb::arg().none()))
-      .def_rw("holds", &Value::holds, nb::rv_policy::copy)
       .def_rw("placement", &Value::placement, nb::for_setter(nb::arg().none()))
       .def_rw("module", &Value::module)
       .def_rw("kind", &Value::kind);

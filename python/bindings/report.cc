@@ -7,9 +7,11 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/placement_words.h"
 #include "policy/support.h"
 #include "report/json.h"
 #include "report/timeline.h"
+#include "report/totals.h"
 #include "report/views.h"
 
 namespace nb = nanobind;
@@ -46,37 +48,65 @@ nb::dict get_parts(const Report& report) {
   return parts;
 }
 
-void set_parts(Report& report, const nb::dict& parts) {
-  report.parts.clear();
+// What users get of a report's graph or plan. Their members stay private, so that they may change.
+template <typename Content>
+struct Saveable {
+  const Content* content;
+};
+
+template <typename Content>
+void bind_saveable(nb::module_& module, const char* name) {
+  nb::class_<Saveable<Content>>(module, name)
+      .def(
+          "save", [](const Saveable<Content>& self, const std::filesystem::path& path) { self.content->save(path); },
+          "path"_a, "Writes the file that the `lowtide` program reads.");
+}
+
+Report make_report(Graph graph, Plan plan, std::vector<SavedTensor> tensors, std::optional<std::int64_t> budget_bytes,
+                   std::int64_t peak_bytes, std::optional<std::int64_t> predicted_peak_bytes, const nb::dict& parts,
+                   std::int64_t steps, std::int64_t searches, std::vector<std::string> notes) {
+  Report report{.budget_bytes = budget_bytes,
+                .peak_bytes = peak_bytes,
+                .predicted_peak_bytes = predicted_peak_bytes,
+                .steps = steps,
+                .searches = searches,
+                .notes = std::move(notes),
+                .graph = std::move(graph),
+                .plan = std::move(plan)};
   for (const auto& [name, bytes] : parts)
     report.parts.push_back({nb::cast<std::string>(name), nb::cast<std::int64_t>(bytes)});
+  set_tensors(report, std::move(tensors));
+  return report;
 }
 
 }  // namespace
 
 void bind_report(nb::module_& module) {
   bind_saved_tensor(module);
-  const auto none = nb::for_setter(nb::arg().none());
-  // Reading a list or `parts` gives a copy: assign whole ones.
+  bind_saveable<Graph>(module, "StepGraph");
+  bind_saveable<Plan>(module, "StepPlan");
   nb::class_<Report>(module, "Report", "The latest step of a run. What was not measured is None.")
-      .def(nb::init<>())
-      .def_rw("budget_bytes", &Report::budget_bytes, none)
-      .def_rw("peak_bytes", &Report::peak_bytes)
-      .def_rw("predicted_peak_bytes", &Report::predicted_peak_bytes, none)
-      .def_prop_rw("parts", &get_parts, &set_parts)
-      .def_rw("kept_bytes", &Report::kept_bytes)
-      .def_rw("recomputed_bytes", &Report::recomputed_bytes)
-      .def_rw("offloaded_bytes", &Report::offloaded_bytes)
-      .def_rw("step_seconds", &Report::step_seconds, none)
-      .def_rw("recompute_seconds", &Report::recompute_seconds, none)
-      .def_rw("wait_seconds", &Report::wait_seconds, none)
-      .def_rw("write_bytes_per_second", &Report::write_bytes_per_second, none)
-      .def_rw("steps", &Report::steps)
-      .def_rw("searches", &Report::searches)
-      .def_rw("tensors", &Report::tensors, nb::rv_policy::copy)
-      .def_rw("notes", &Report::notes)
-      .def_rw("graph", &Report::graph)
-      .def_rw("plan", &Report::plan)
+      .def_ro("budget_bytes", &Report::budget_bytes)
+      .def_ro("peak_bytes", &Report::peak_bytes)
+      .def_ro("predicted_peak_bytes", &Report::predicted_peak_bytes)
+      .def_prop_ro("parts", &get_parts)
+      .def_ro("kept_bytes", &Report::kept_bytes)
+      .def_ro("recomputed_bytes", &Report::recomputed_bytes)
+      .def_ro("offloaded_bytes", &Report::offloaded_bytes)
+      .def_ro("step_seconds", &Report::step_seconds)
+      .def_ro("recompute_seconds", &Report::recompute_seconds)
+      .def_ro("wait_seconds", &Report::wait_seconds)
+      .def_ro("write_bytes_per_second", &Report::write_bytes_per_second)
+      .def_ro("steps", &Report::steps)
+      .def_ro("searches", &Report::searches)
+      .def_ro("tensors", &Report::tensors, nb::rv_policy::copy)
+      .def_ro("notes", &Report::notes)
+      .def_prop_ro(
+          "graph", [](const Report& self) { return Saveable<Graph>{&self.graph}; }, nb::keep_alive<0, 1>())
+      .def_prop_ro(
+          "plan", [](const Report& self) { return Saveable<Plan>{&self.plan}; }, nb::keep_alive<0, 1>())
+      .def_ro("_graph", &Report::graph)
+      .def_ro("_plan", &Report::plan)
       .def("save", &Report::save, "path"_a, nb::call_guard<nb::gil_scoped_release>(),
            "The file's ending chooses the view: .html, .trace.json (for Perfetto), .json or .txt.")
       .def("__str__", &Report::to_string)
@@ -84,7 +114,18 @@ void bind_report(nb::module_& module) {
       .def("_repr_html_", &report_to_frame, nb::call_guard<nb::gil_scoped_release>())
       .def("__getstate__", &report_to_json)
       .def("__setstate__", [](Report* self, std::string_view text) { new (self) Report(report_from_json(text)); });
-  module.def("report_of_plan", &report_of_plan, "graph"_a, "plan"_a);
+  module.def("make_report", &make_report, "graph"_a, "plan"_a, nb::kw_only(), "tensors"_a = nb::tuple(),
+             "budget_bytes"_a = nb::none(), "peak_bytes"_a = 0, "predicted_peak_bytes"_a = nb::none(),
+             "parts"_a = nb::dict(), "steps"_a = 0, "searches"_a = 0, "notes"_a = nb::tuple());
+  module.def(
+      "report_of_plan",
+      [](const Graph& graph, const Plan& plan, std::int64_t budget_bytes, const std::vector<std::string>& notes) {
+        Report report = report_of_plan(graph, plan);
+        report.budget_bytes = budget_bytes;
+        report.notes.insert(report.notes.end(), notes.begin(), notes.end());
+        return report;
+      },
+      "graph"_a, "plan"_a, "budget_bytes"_a, "notes"_a = nb::tuple());
   module.def("report_from_json", &report_from_json);
 }
 

@@ -1,11 +1,11 @@
 """Turns whatever `policy=` accepts into the core's `Policy`, for both front ends."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from lowtide import _core
 from lowtide._core import Policy, TensorInfo
+from lowtide._warn import warn
 
 PolicyLike: TypeAlias = Policy | str | Mapping[str, str] | Callable[[TensorInfo], str | None] | None
 
@@ -18,7 +18,7 @@ def as_policy(policy: PolicyLike) -> Policy:
         return policy
     if isinstance(policy, str):
         if warning := _core.preset_rename_warning(policy):
-            warnings.warn(warning, FutureWarning, stacklevel=3)
+            warn(warning, FutureWarning)
         return _core.preset(policy)
     if isinstance(policy, Mapping):
         return _core.mapping_policy(checked_mapping(policy))

@@ -2,7 +2,6 @@
 
 import functools
 import types
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
 from lowtide import _core
+from lowtide._warn import warn
 from lowtide.jax import _device, _internals, _report, _static
 from lowtide.jax._device import Device
 from lowtide.jax._fit import Fit, Request, Run
@@ -50,7 +50,7 @@ class Jitted:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:
-            warnings.warn("With jit disabled, the step runs as written, without its budget or policy.", stacklevel=2)
+            warn("With jit disabled, the step runs as written, without its budget or policy.")
             return self._plain(*args, **kwargs)
         traced = self._plain.trace(*args, **kwargs)
         fit = self._fit(traced, args, kwargs)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import jax
 from jax.ad_checkpoint import Offloadable, Recompute, Saveable
 
+from lowtide._warn import warn
 from lowtide.jax import _internals, _notes, _static
 from lowtide.jax._device import Device
 from lowtide.jax._policy import AnyPolicy, Choices
@@ -70,7 +70,7 @@ class _Region:
         notes = [self._choices.unmatched_names(program.names()), _notes.no_effect(idle) if idle else ""]
         notes.append(_notes.NO_OFFLOADING if offloaded and jax.default_backend() == "cpu" else "")
         for note in filter(None, notes):
-            warnings.warn(note, stacklevel=4)
+            warn(note)
         return bool(offloaded)
 
     def __call__(self, static: _static.Static, arrays: list[Any]) -> Any:

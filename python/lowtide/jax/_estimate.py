@@ -118,14 +118,21 @@ def _placements(choice: _core.NameChoice) -> dict[str, str]:
 
 
 def _as_report(model: _model.Model, choice: _core.NameChoice, budget_bytes: int, notes: list[str]) -> _core.Report:
-    report = _core.Report()
     offloaded = {name for name, place in _placements(choice).items() if place == "offload"}
-    _report.fill(report, model, choice.plan, offloaded)
-    report.graph, report.budget_bytes = choice.graph, budget_bytes
-    report.peak_bytes = report.predicted_peak_bytes = choice.peak_bytes
-    report.parts = {"arguments and outputs": model.fixed_bytes, "temporaries": choice.peak_bytes - model.fixed_bytes}
-    report.notes = ["These are predictions from shapes: nothing was compiled or run.", *notes]
-    return report
+    tensors = [
+        _core.SavedTensor(each.name, each.module, each.op, each.bytes, "offload") if each.name in offloaded else each
+        for each in _report.saved_tensors(model, choice.plan)
+    ]
+    return _core.make_report(
+        choice.graph,
+        choice.plan,
+        tensors=tensors,
+        budget_bytes=budget_bytes,
+        peak_bytes=choice.peak_bytes,
+        predicted_peak_bytes=choice.peak_bytes,
+        parts={"arguments and outputs": model.fixed_bytes, "temporaries": choice.peak_bytes - model.fixed_bytes},
+        notes=["These are predictions from shapes: nothing was compiled or run.", *notes],
+    )
 
 
 def estimate(

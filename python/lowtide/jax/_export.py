@@ -97,7 +97,7 @@ def export(
         "model.stablehlo": exported.mlir_module_serialized,
     }
     files |= {f"programs/{name}.jax": _serialize(single) for name, single in singles.items()}
-    _export_flags.warn(stored)
+    _export_flags.show_warnings(stored)
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".lowtide-export-", dir=folder.parent) as scratch:

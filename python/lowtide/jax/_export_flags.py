@@ -3,7 +3,6 @@
 import functools
 import os
 import shlex
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +10,7 @@ import jax
 import jaxlib
 
 from lowtide import _core
+from lowtide._warn import warn
 
 
 @functools.cache
@@ -33,7 +33,6 @@ def as_list(flags: Iterable[str], name: str) -> list[str]:
     return texts
 
 
-def warn(checked: Any) -> None:
-    """Shows the core's warnings at the line that called export or load."""
+def show_warnings(checked: Any) -> None:
     for message in dict.fromkeys(checked.warnings):
-        warnings.warn(message, stacklevel=3)
+        warn(message)

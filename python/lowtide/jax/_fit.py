@@ -1,7 +1,6 @@
 """Plans a traced step, compiles it, and plans again until the compiled program is within the budget."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -9,6 +8,7 @@ from typing import Any, NoReturn
 import jax
 
 from lowtide import _core
+from lowtide._warn import warn
 from lowtide.jax import _internals, _model, _notes, _sharding
 from lowtide.jax._device import Device
 from lowtide.jax._emit import Emitter
@@ -78,7 +78,7 @@ class Fit:
         self.chosen = self._search()
         if request.choices:
             for sentence in _notes.policy_notes(request.choices, self.model, request.device):
-                warnings.warn(sentence, stacklevel=4)
+                warn(sentence)
 
     @functools.cached_property
     def _program(self) -> Any:

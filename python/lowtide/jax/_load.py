@@ -68,7 +68,7 @@ def load(
     effective = _core.xla.effective_flags(
         bundle.flags[platform], overrides, _export_flags.environment(), platform, _export_flags.catalog()
     )
-    _export_flags.warn(effective)
+    _export_flags.show_warnings(effective)
 
     own_program = f"programs/{platform}.jax"
     exported = _read_program(folder / (own_program if own_program in manifest["files"] else "model.jax"), manifest)

@@ -1,7 +1,7 @@
 """What a planned step tells its user."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from lowtide import _core
 from lowtide.jax import _containers
@@ -20,7 +20,7 @@ def _bodies(model: Model, plan: _core.Plan) -> Iterator[tuple[Model, _core.Plan,
         yield (body, loop.body, loop.segments) if loop else (body, _core.plain_plan(body.graph), [])
 
 
-def _saved_tensors(model: Model, plan: _core.Plan, trips: int = 1, replayed: bool = False) -> list[_core.SavedTensor]:
+def saved_tensors(model: Model, plan: _core.Plan, trips: int = 1, replayed: bool = False) -> list[_core.SavedTensor]:
     """What the backward pass reads. A value in a loop counts for all trips."""
     steps = Counter((step.kind, step.id) for step in plan.steps)
     ids = {var: at for at, var in enumerate(model.values)}
@@ -41,7 +41,7 @@ def _saved_tensors(model: Model, plan: _core.Plan, trips: int = 1, replayed: boo
             placement = "remat" if replayed else "offload" if var in body.hosted and not segments else "device"
             size = trips * checkpoints * var.bytes
             tensors.append(_core.SavedTensor(var.name, region.forward.module, "carry", size, placement))
-        tensors += _saved_tensors(body, body_plan, trips * count, replayed or bool(segments))
+        tensors += saved_tensors(body, body_plan, trips * count, replayed or bool(segments))
     return tensors
 
 
@@ -52,21 +52,6 @@ def _loop_notes(model: Model, plan: _core.Plan) -> Iterator[str]:
             lengths = ", then of ".join(f"{length:,}" for length in segments)
             yield f"The scan of {_containers.trips(op):,} steps at {op.module} is run again in segments of {lengths}."
         yield from _loop_notes(body, body_plan)
-
-
-def fill(report: _core.Report, model: Model, plan: _core.Plan, offloaded_names: Collection[str] = ()) -> None:
-    """Sets what a report takes from a plan."""
-    tensors = [
-        _core.SavedTensor(each.name, each.module, each.op, each.bytes, "offload")
-        if each.name in offloaded_names
-        else each
-        for each in _saved_tensors(model, plan)
-    ]
-    report.graph, report.plan, report.tensors = model.graph, plan, tensors
-    report.kept_bytes, report.recomputed_bytes, report.offloaded_bytes = (
-        sum(tensor.bytes for tensor in tensors if tensor.placement == placement)
-        for placement in ("device", "remat", "offload")
-    )
 
 
 def _notes(fit: Fit, plan: _core.Plan) -> Iterator[str]:
@@ -100,11 +85,15 @@ def _notes(fit: Fit, plan: _core.Plan) -> Iterator[str]:
 def report(fit: Fit, steps: int) -> _core.Report:
     chosen = fit.chosen
     plan = chosen.result.plan if chosen.result else _core.plain_plan(fit.model.graph)
-    report = _core.Report()
-    fill(report, fit.model, plan)
-    report.budget_bytes, report.peak_bytes = fit.request.budget_bytes, chosen.size_bytes
-    report.predicted_peak_bytes = chosen.result.peak_bytes if chosen.result else None
-    report.parts = chosen.parts or {}
-    report.steps, report.searches = steps, fit.searches
-    report.notes = list(_notes(fit, plan))
-    return report
+    return _core.make_report(
+        fit.model.graph,
+        plan,
+        tensors=saved_tensors(fit.model, plan),
+        budget_bytes=fit.request.budget_bytes,
+        peak_bytes=chosen.size_bytes,
+        predicted_peak_bytes=chosen.result.peak_bytes if chosen.result else None,
+        parts=chosen.parts or {},
+        steps=steps,
+        searches=fit.searches,
+        notes=list(_notes(fit, plan)),
+    )

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from lowtide._warn import warn
 from lowtide.torch._split_loss_formula import Formula
 from lowtide.torch._split_loss_rules import LOSSES, RULES, VIEWS
 
@@ -142,10 +142,9 @@ class LazyLogits(torch.Tensor):
         if self._real is not None:
             return self._values()
         if self.requires_grad and torch.is_grad_enabled() and not self._has_loss():
-            warnings.warn(
+            warn(
                 f"split_loss=True saves nothing here: {reader}() needs the logits whole. The result is still right. "
-                "Only a cross-entropy against class numbers, without class weights, takes them in slices.",
-                stacklevel=2,
+                "Only a cross-entropy against class numbers, without class weights, takes them in slices."
             )
         with torch.inference_mode(False), torch.enable_grad():
             self._real = self._hooked(self._values()) if self._is_formula() else _Adopt.apply(self)

@@ -112,7 +112,7 @@ def test_an_unknown_primitive_is_kept_whole_and_named():
     step = jax.value_and_grad(unrolled(lambda x, w: layer(halve.bind(x), w)))
     report = check_step(step, weights(), batch())
     assert any("halve" in note and "kept whole" in note for note in report.notes)
-    runs = [report.graph.ops[step.id].name for step in report.plan.steps]
+    runs = [report._graph.ops[step.id].name for step in report._plan.steps]
     assert runs.count("halve") == 6
 
 

@@ -21,7 +21,7 @@ def recurrent(reverse=False, noisy=None):
 
 
 def levels(report):
-    return len(report.plan.loops[0].segments)
+    return len(report._plan.loops[0].segments)
 
 
 def test_ten_thousand_steps_fit_in_a_twentieth():

@@ -32,11 +32,9 @@ def chain_graph(layers, label="block"):
 
 @pytest.fixture(scope="session")
 def make_report():
-    def make(layers=8, label="block"):
+    def make(layers=8, label="block", notes=()):
         graph = chain_graph(layers, label)
         budget = (20 + 3 * layers) * MIB
-        report = _core.report_of_plan(graph, _core.plan(graph, budget, order="fixed", effort=0.02).plan)
-        report.budget_bytes = budget
-        return report
+        return _core.report_of_plan(graph, _core.plan(graph, budget, order="fixed", effort=0.02).plan, budget, notes)
 
     return make

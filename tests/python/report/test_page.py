@@ -28,9 +28,7 @@ def probe(report, folder):
 
 @pytest.fixture(scope="module")
 def report(make_report):
-    report = make_report(label=MARKUP)
-    report.notes = [MARKUP]
-    return report
+    return make_report(label=MARKUP, notes=[MARKUP])
 
 
 @pytest.fixture(scope="module")

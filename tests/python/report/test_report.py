@@ -16,10 +16,12 @@ def run_report(*arguments):
 
 
 def test_a_front_end_can_fill_a_report():
-    report = _core.Report()
-    assert report.budget_bytes is None
-    report.peak_bytes, report.parts = 3072, {"arguments": 1024, "temporaries": 2048}
-    report.tensors = [_core.SavedTensor("context", "layer.0", "dot_general", 2048, "offload")]
+    tensors = [_core.SavedTensor("context", "layer.0", "dot_general", 2048, "offload")]
+    parts = {"arguments": 1024, "temporaries": 2048}
+    report = _core.make_report(_core.Graph(), _core.Plan(), tensors=tensors, peak_bytes=3072, parts=parts)
+    assert (report.budget_bytes, report.kept_bytes, report.offloaded_bytes) == (None, 0, 2048)
+    with pytest.raises(AttributeError):
+        report.peak_bytes = 0
     twin = pickle.loads(pickle.dumps(report))
     assert twin.parts == report.parts
     assert twin.tensors[0].placement == "offload"
@@ -31,7 +33,7 @@ def test_the_trace_has_every_step_and_no_overlaps(make_report, tmp_path):
     report.save(tmp_path / "step.trace.json")
     events = json.loads((tmp_path / "step.trace.json").read_text())["traceEvents"]
     slices = sorted((e["tid"], e["ts"], e["dur"]) for e in events if e["ph"] == "X" and e["name"] != "stall")
-    assert len(slices) == len(report.plan.steps)
+    assert len(slices) == len(report._plan.steps)
     assert all(a[0] != b[0] or a[1] + a[2] <= b[1] + 1e-6 for a, b in itertools.pairwise(slices))
     assert {track for track, _, _ in slices} <= {e["tid"] for e in events if e["name"] == "thread_name"}
     assert max(e["args"]["bytes"] for e in events if e["name"] == "memory") == report.peak_bytes
@@ -55,9 +57,10 @@ def test_the_command_writes_the_page_that_python_does(make_report, tmp_path):
 
 
 def test_saving_explains_what_it_cannot_do(tmp_path):
+    empty = _core.make_report(_core.Graph(), _core.Plan())
     with pytest.raises(ValueError, match=r"must end in \.html"):
-        _core.Report().save(tmp_path / "step.pdf")
+        empty.save(tmp_path / "step.pdf")
     with pytest.raises(ValueError, match="No such file"):
-        _core.Report().save(tmp_path / "missing" / "step.html")
+        empty.save(tmp_path / "missing" / "step.html")
     with pytest.raises(ValueError, match="no step"):
-        _core.Report().save(tmp_path / "step.trace.json")
+        empty.save(tmp_path / "step.trace.json")

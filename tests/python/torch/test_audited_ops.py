@@ -48,8 +48,8 @@ def replayed_ops(call, budget):
         node.neg()
         torch.testing.assert_close(list(node.grad_fn.saved_tensors), expected, rtol=0, atol=0, equal_nan=True)
     report = budget.report()
-    runs = [report.graph.ops[step.id].name for step in report.plan.steps]
-    again = {name for name in runs if runs.count(name) > sum(op.name == name for op in report.graph.ops)}
+    runs = [report._graph.ops[step.id].name for step in report._plan.steps]
+    again = {name for name in runs if runs.count(name) > sum(op.name == name for op in report._graph.ops)}
     return {name.removeprefix("aten::").removesuffix("_") for name in again}
 
 
