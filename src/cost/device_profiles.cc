@@ -16,8 +16,9 @@ struct DataSheet {
   double gib, f64, f32, tf32, f16, memory, link;
 };
 
-constexpr std::array<DataSheet, 10> data_sheets{{
+constexpr std::array<DataSheet, 11> data_sheets{{
     {"t4", 15, 0.25, 8.1, 8.1, 65, 320, 16},
+    {"v100-16gb", 16, 7.8, 15.7, 15.7, 125, 900, 16},
     {"v100", 32, 7.8, 15.7, 15.7, 125, 900, 16},
     {"l4", 22.5, 0.47, 30.3, 60, 121, 300, 32},
     {"a10", 22.5, 0.49, 31.2, 62.5, 125, 600, 32},
