@@ -4,6 +4,7 @@
 
 #include "runtime/open_call.h"
 #include "runtime/runtime.h"
+#include "runtime/tied_weights.h"
 
 namespace lowtide::runtime {
 
@@ -22,6 +23,7 @@ Saved::Saved(const at::Tensor& tensor)
     if (thread.call && !thread.busy) thread.call->add_save(nullptr);
     return;
   }
+  sum_gradients_in_place(tensor);
   const Runtime::Lock lock = runtime.lock();
   if (tensor.dim() > 0) runtime.settle_device(tensor.device());
   StorageValue* known = StorageValue::find(tensor);

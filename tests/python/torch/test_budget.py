@@ -41,6 +41,37 @@ def test_offloading_gives_the_same_bits(make, disk):
     assert any(report.offloaded_bytes > 0 and report.write_bytes_per_second > 0 for report in reports)
 
 
+def test_a_tied_weight_has_two_gradients_at_once_and_not_three():
+    def make():
+        torch.manual_seed(0)
+        embedding, head = torch.nn.Embedding(2**16, 256), torch.nn.Linear(256, 2**16, bias=False)
+        head.weight = embedding.weight
+        head.weight.grad = torch.ones_like(head.weight)
+        return torch.nn.Sequential(embedding, head), torch.randint(2**16, (8,))
+
+    plain, tokens = make()
+    plain(tokens).square().sum().backward()
+    model, tokens = make()
+    limit = memory.settle() + int(2.6 * model[0].weight.nbytes)
+    with attached(model, limit):
+        model(tokens).square().sum().backward()
+    assert memory.peak() <= limit
+    assert torch.equal(model[0].weight.grad, plain[0].weight.grad)
+
+
+def test_a_tied_weight_can_be_differentiated_twice():
+    def second_derivative(model):
+        weight = model[0].weight
+        (gradient,) = torch.autograd.grad(model(torch.ones(2, 512)).square().sum(), weight, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), weight)[0]
+
+    layer = torch.nn.Linear(512, 512)
+    model = torch.nn.Sequential(layer, torch.nn.Tanh(), layer)
+    expected = second_derivative(model)
+    with attached(model, AMPLE):
+        assert torch.equal(second_derivative(model), expected)
+
+
 def test_one_plan_serves_other_lengths():
     reports = run_within(lambda: models.esm(lengths=(256, 200, 280, 16, 230, 256)), 0.5, steps=6)
     assert [report.recomputed_bytes > 0 for report in reports] == [True, True, True, False, True, True]
