@@ -49,6 +49,11 @@ double SpillFile::Lane::processor_seconds_per_byte() const {
   return processor_seconds_ / bytes_;
 }
 
+void SpillFile::Lane::add_processor_seconds(double seconds) {
+  const std::lock_guard lock(mutex_);
+  processor_seconds_ += seconds;
+}
+
 void SpillFile::Lane::serve(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
   while (wake_.wait(lock, stop, [this] { return !queue_.empty(); })) {
@@ -94,28 +99,46 @@ void SpillFile::release(const Extent& extent) {
   }
 }
 
+void SpillFile::write_now(const Extent& extent, const void* data) const {
+  try {
+    file_.write(extent.offset, static_cast<const char*>(data), extent.bytes);
+  } catch (const std::system_error& error) {
+    fail("write an activation to", error.what());
+  }
+}
+
+void SpillFile::read_now(const Extent& extent, void* data) const {
+  try {
+    file_.read(extent.offset, static_cast<char*>(data), extent.bytes);
+  } catch (const std::system_error& error) {
+    fail("read an activation back from", error.what());
+  }
+}
+
 std::future<void> SpillFile::write(Extent& extent, const void* data) {
   return writer_.push(extent.bytes, [this, &extent, data] {
     extent.checksum = checksum(data, extent.bytes);
-    try {
-      file_.write(extent.offset, static_cast<const char*>(data), extent.bytes);
-    } catch (const std::system_error& error) {
-      fail("write an activation to", error.what());
-    }
+    write_now(extent, data);
   });
 }
 
 std::future<void> SpillFile::read(const Extent& extent, void* data) {
   return reader_.push(extent.bytes, [this, &extent, data] {
-    try {
-      file_.read(extent.offset, static_cast<char*>(data), extent.bytes);
-    } catch (const std::system_error& error) {
-      fail("read an activation back from", error.what());
-    }
-    if (checksum(data, extent.bytes) != extent.checksum) {
-      fail("read an activation back from", "its checksum has changed, so the file is corrupt");
-    }
+    read_now(extent, data);
+    if (checksum(data, extent.bytes) != extent.checksum) fail_corrupt();
   });
+}
+
+std::future<void> SpillFile::write_unchecked(const Extent& extent, const void* data) {
+  return writer_.push(extent.bytes, [this, &extent, data] { write_now(extent, data); });
+}
+
+std::future<void> SpillFile::read_unchecked(const Extent& extent, void* data) {
+  return reader_.push(extent.bytes, [this, &extent, data] { read_now(extent, data); });
+}
+
+void SpillFile::fail_corrupt() const {
+  fail("read an activation back from", "its checksum has changed, so the file is corrupt");
 }
 
 Tier SpillFile::tier() const {

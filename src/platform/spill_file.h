@@ -36,6 +36,13 @@ class SpillFile {
   [[nodiscard]] std::future<void> write(Extent& extent, const void* data);
   [[nodiscard]] std::future<void> read(const Extent& extent, void* data);
 
+  // The same without checksums, for a caller that has a faster way to make them. It passes the time that they took to
+  // note_checksum_seconds(), and calls fail_corrupt() if they differ.
+  [[nodiscard]] std::future<void> write_unchecked(const Extent& extent, const void* data);
+  [[nodiscard]] std::future<void> read_unchecked(const Extent& extent, void* data);
+  void note_checksum_seconds(double seconds) { writer_.add_processor_seconds(seconds); }
+  [[noreturn]] void fail_corrupt() const;
+
   // Free space, and the speeds measured so far.
   [[nodiscard]] Tier tier() const;
   // The processor time that the copies have taken so far, for their checksums and in the kernel.
@@ -51,6 +58,7 @@ class SpillFile {
     std::future<void> push(std::size_t bytes, std::function<void()> copy);
     [[nodiscard]] double bytes_per_second() const;
     [[nodiscard]] double processor_seconds_per_byte() const;
+    void add_processor_seconds(double seconds);
 
    private:
     void serve(const std::stop_token& stop);
@@ -64,6 +72,8 @@ class SpillFile {
     std::jthread thread_;
   };
 
+  void write_now(const Extent& extent, const void* data) const;
+  void read_now(const Extent& extent, void* data) const;
   [[noreturn]] void fail(const std::string& action, const std::string& cause) const;
 
   std::filesystem::path folder_;
