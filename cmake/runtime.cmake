@@ -40,7 +40,7 @@ add_library(lowtide::runtime ALIAS lowtide_runtime)
 target_include_directories(lowtide_runtime PRIVATE "${LOWTIDE_SOURCES}/src")
 target_link_libraries(lowtide_runtime PUBLIC lowtide::core lowtide::torch)
 # Without the last two, a shared library calls even its smallest functions through a table, at every op.
-target_compile_options(lowtide_runtime PRIVATE $<$<CONFIG:>:-O2> -fno-semantic-interposition -fvisibility-inlines-hidden)
+target_compile_options(lowtide_runtime PRIVATE "$<$<CONFIG:>:-O2;-DNDEBUG>" -fno-semantic-interposition -fvisibility-inlines-hidden)
 # Parsing torch's headers takes most of the time, so the sources are compiled as one unit.
 if(NOT DEFINED CMAKE_UNITY_BUILD)
   set_target_properties(lowtide_runtime PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

@@ -59,9 +59,7 @@ Budget::Step::Step(Budget& budget) : budget_(budget), exceptions_(std::uncaught_
   const State& state = *budget.state_;
   Runtime& runtime = Runtime::get();
   const Runtime::Lock lock = runtime.lock();
-  runtime.end_step_if_over();
-  if (!runtime.in_step(state.account) && !runtime.join_unrecorded(state.account))
-    runtime.join_step(state.account, {}, state.device);
+  if (!runtime.try_join(state.account, false)) runtime.join_step(state.account, {}, state.device);
   runtime.hold_step();
   runtime.enter_forward();
   if (state.scope) runtime.enter_region(*state.scope);

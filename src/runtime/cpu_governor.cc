@@ -143,9 +143,13 @@ class CpuGovernor final : public Governor, AllocationGate {
   }
 
  private:
+  void notice(std::int64_t bytes) override {
+    if (this_thread().watched) Runtime::get().note_allocation(bytes);
+  }
+
   std::int64_t admit(std::int64_t bytes) override {
     // A kernel's worker threads, and threads that have nothing to do with the step, may only take free pages.
-    if (!recorder_is_on() || at::in_parallel_region()) {
+    if (!(recorder_is_on() || this_thread().watched) || at::in_parallel_region()) {
       return limited() ? limit_ - step::ScratchMargin::standing(limit_) - platform::resident_bytes() : limit_.load();
     }
     const Runtime::Lock lock = Runtime::get().lock();

@@ -239,11 +239,11 @@ class OpRun {
 
 void run_op(const OpInfo& info, const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack& stack) {
   Runtime& runtime = Runtime::get();
-  if (this_thread().busy || !runtime.watching()) {
+  if (this_thread().busy || !runtime.watching() || Runtime::is_waking()) {
     op.redispatchBoxed(keys, &stack);
   } else if (runtime.unrecorded()) {
     op.redispatchBoxed(keys, &stack);
-    runtime.note_unrecorded_op(keys.highestBackendKey() <= c10::BackendComponent::CPUBit);
+    if (keys.highestBackendKey() > c10::BackendComponent::CPUBit) runtime.note_other_device();
   } else {
     runtime.hook_late();
     OpRun(info, op, keys, stack).run();

@@ -26,9 +26,10 @@ void free_block(void* pointer) {
 class PoolAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(std::size_t bytes) override {
+    AllocationGate* gate = allocation_gate;
+    if (gate && bytes <= largest_bytes) gate->notice(static_cast<std::int64_t>(bytes));
     void* pointer = nullptr;
     if (bytes >= PagePool::smallest_block_bytes && bytes <= largest_bytes && pool_in_use) {
-      AllocationGate* gate = allocation_gate;
       const auto taken = static_cast<std::int64_t>(PagePool::footprint(bytes));
       pointer = page_pool().allocate(bytes, gate ? gate->admit(taken) : PagePool::unlimited);
     }

@@ -6,11 +6,13 @@
 
 namespace lowtide::runtime {
 
-// Sees the CPU allocations that the page pool serves, from any thread.
+// Sees torch's CPU allocations, from any thread.
 class AllocationGate {
  public:
   virtual ~AllocationGate() = default;
-  // Returns by how much resident memory may grow. May evict, and may throw.
+  // Before every allocation. May evict, and may throw.
+  virtual void notice(std::int64_t bytes) = 0;
+  // Then before one that the page pool serves. Returns by how much resident memory may grow. May evict, and may throw.
   virtual std::int64_t admit(std::int64_t bytes) = 0;
 };
 

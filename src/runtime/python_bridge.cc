@@ -6,6 +6,7 @@
 
 #include <stdexcept>
 
+#include "base/placement_words.h"
 #include "policy/support.h"
 #include "report/json.h"
 #include "runtime/accelerator.h"
@@ -133,12 +134,9 @@ void bind_account(torch::Library& library) {
   library.class_<PyAccount>("Account")
       .def(torch::init<std::string, std::int64_t, std::string, bool>())
       .def("remove", [](AccountRef self) { locked([&](Runtime& r) { r.remove_account(self->account); }); })
-      .def("needs_state",
-           [](AccountRef self) {
-             return locked([&](Runtime& r) {
-               r.end_step_if_over();
-               return !r.in_step(self->account) && !r.join_unrecorded(self->account);
-             });
+      .def("try_join",
+           [](AccountRef self, bool keep_recorder) {
+             return locked([&](Runtime& r) { return r.try_join(self->account, keep_recorder); });
            })
       .def("join_step",
            [](AccountRef self, const Tensors& state) {

@@ -8,7 +8,7 @@ namespace lowtide::runtime {
 inline constexpr c10::DispatchKey recorder_key = c10::DispatchKey::CustomRNGKeyId;
 
 // Routes this thread's ops through the recorder. The first call registers it, and checks that it sees what it must.
-// torch.compile guards on the thread's keys, so the key stays on between steps.
+// torch.compile guards on the thread's keys, so the key stays on between recorded steps.
 void switch_recorder_on();
 void switch_recorder_off();
 [[nodiscard]] bool recorder_is_on();

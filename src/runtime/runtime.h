@@ -35,9 +35,12 @@ class Runtime {
   [[nodiscard]] bool watching() const { return watching_; }
   [[nodiscard]] bool forked() const { return forked_; }
   [[nodiscard]] bool unrecorded() const { return unrecorded_; }
-  // After each op of an unrecorded step (runtime_unrecorded.cc).
-  void note_unrecorded_op(bool on_cpu);
-  // Gives saved-tensor hooks to a forward pass that began unrecorded.
+  // For steps that began unrecorded (runtime_unrecorded.cc): before each allocation, and after an op on another device.
+  void note_allocation(std::int64_t bytes);
+  void note_other_device();
+  // Whether this thread may still be inside the kernel in which recording started.
+  [[nodiscard]] static bool is_waking();
+  // Between two ops: gives the recorder and saved-tensor hooks to a forward pass that began unrecorded.
   void hook_late() const;
   void release(std::unique_ptr<step::Save> save);
 
@@ -57,11 +60,11 @@ class Runtime {
   // Accounts and steps (runtime_steps.cc). Any of these may throw BudgetError.
   void add_account(const AccountPtr& account);
   void remove_account(const AccountPtr& account);
+  // Ends a step that is over. Returns true if the account is in the open one, or has joined one that goes unrecorded.
+  // Otherwise call join_step(). `keep_recorder` says that something relies on the thread's dispatch keys.
+  [[nodiscard]] bool try_join(const AccountPtr& account, bool keep_recorder);
   // Opens a step, or joins the open one. `state` is the model's parameters and buffers, where they are known.
   void join_step(const AccountPtr& account, const std::vector<at::Tensor>& state, std::optional<c10::Device> device);
-  // The same for a step that may go unrecorded. Returns false, and does nothing, if it may not.
-  [[nodiscard]] bool join_unrecorded(const AccountPtr& account);
-  [[nodiscard]] bool in_step(const AccountPtr& account) const;
   // Ends the open step if its backward pass has run, or never will.
   void end_step_if_over();
   // The step lasts from one to the other, whatever happens in between.
@@ -100,6 +103,7 @@ class Runtime {
   static void on_pointer(c10::StorageImpl* storage);
   void update_watching();
 
+  [[nodiscard]] bool in_step(const AccountPtr& account) const;
   [[nodiscard]] c10::Device guess_device(const Account& account);
   [[nodiscard]] step::StepSettings step_settings();
   void open_step(c10::Device device);
@@ -118,6 +122,7 @@ class Runtime {
   [[nodiscard]] std::unique_ptr<StorageValue> make_value(const c10::Storage& storage) const;
 
   // runtime_unrecorded.cc
+  [[nodiscard]] bool join_unrecorded(const AccountPtr& account, bool keep_recorder);
   [[nodiscard]] std::int64_t spare_leeway() const;
   void start_recording();
   void grant_leeway(const StepSummary& summary, bool completed);
@@ -152,7 +157,7 @@ class Runtime {
   bool differentiated_ = false;
   bool updating_ = false;
   std::atomic<bool> unrecorded_ = false;
-  std::atomic<std::int64_t> most_pool_bytes_ = 0;  // Until an unrecorded step must be looked at again.
+  bool recorder_rests_ = false;  // While the step is unrecorded.
   bool partly_unrecorded_ = false;
   bool must_record_ = false;  // The step has regions or sharded parameters, and so will later ones.
   std::int64_t used_at_open_ = 0;

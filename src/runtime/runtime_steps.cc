@@ -88,6 +88,11 @@ bool Runtime::awaits_backward() const {
   return keeper_.ledger().save_count() > 0 || (open_ && partly_unrecorded_ && !differentiated_);
 }
 
+bool Runtime::try_join(const AccountPtr& account, bool keep_recorder) {
+  end_step_if_over();
+  return in_step(account) || join_unrecorded(account, keep_recorder);
+}
+
 void Runtime::join_step(const AccountPtr& account, const std::vector<at::Tensor>& state,
                         std::optional<c10::Device> device) {
   if (in_step(account)) return;
@@ -207,15 +212,20 @@ Report Runtime::report(const AccountPtr& account) {
 }
 
 void Runtime::enter_forward() {
-  switch_recorder_on();
   if (accounts_.empty()) use_page_pool(true);
   if (backward_ != -1 && current_backward() == -1 && forwards_ == 0) {
     backward_ = -1;
     keeper_.end_backward();
   }
   if (!open_) unrecorded_ = false;
+  if (unrecorded_ && recorder_rests_) {
+    switch_recorder_off();
+  } else {
+    switch_recorder_on();
+  }
   hook_late();
-  if (++this_thread().forward_depth == 1) this_thread().unhooked = unrecorded_;
+  ThreadState& thread = this_thread();
+  if (++thread.forward_depth == 1) thread.unhooked = thread.watched = unrecorded_;
   ++forwards_;
   keeper_.enter_forward();
   if (open_ && !governed_) govern();

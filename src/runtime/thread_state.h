@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "step/label.h"
@@ -15,8 +17,12 @@ struct ThreadState {
   int forward_depth = 0;
   bool busy = false;      // The runtime itself is running ops, which are not to be recorded.
   bool unhooked = false;  // Its forward pass began unrecorded, and has no saved-tensor hooks yet.
+  bool watched = false;   // Its latest forward pass began unrecorded, so the allocator looks after its memory.
   int unrecorded_task = -1;
-  int ops_until_look = 0;
+  std::int64_t bytes_until_look = 0;
+  // Autograd's count of nodes when the recorder was switched on inside a kernel. Once it has grown, that kernel is
+  // over.
+  std::optional<std::uint64_t> woken_at;
   step::Symbol module;
   std::shared_ptr<step::Region> region;
   OpenCall* call = nullptr;

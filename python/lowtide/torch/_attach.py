@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 from lowtide._policy import PolicyLike, as_policy
+from lowtide._warn import warn
 from lowtide.torch import _optimizers, _passes
 from lowtide.torch._blocks import find_blocks, is_sharded, tensor_names
 from lowtide.torch._budget import Budget, Size
@@ -136,10 +136,9 @@ class _Attachment(Budget):
             self._parameters = {id(parameter) for parameter in model.parameters()}
         ours = [p for group in optimizer.param_groups for p in group["params"] if id(p) in self._parameters]
         if not self._has_run and any(parameter.grad is not None for parameter in ours):
-            warnings.warn(
+            warn(
                 "This model is being trained, but lowtide has seen no forward pass of it, so its budget has had no "
-                "effect. Call the model or its modules, not their forward(), or use `with budget.step():`.",
-                stacklevel=4,
+                "effect. Call the model or its modules, not their forward(), or use `with budget.step():`."
             )
         # The last step's names are complete by now, even if it was run one module at a time.
         if self._has_run:
@@ -165,10 +164,10 @@ class _Attachment(Budget):
                 return self._run_idle(call, args, kwargs)
             return call(*args, **kwargs)
         if self not in thread.attached:
-            if kwargs.get("fused_lm_head"):
-                self._head.shorten_trl_slices(module)
+            self._head.before_pass(module, kwargs)
             with self._outermost():
-                result = self._around(vars(module).get("_compiled_call_impl", at), module, call, args, kwargs)
+                current = module._compiled_call_impl  # Opening the step may have replaced it.
+                result = self._around(current if isinstance(current, Interceptor) else at, module, call, args, kwargs)
             if not at.path and not thread.attached:
                 self._check_names()
             return result
@@ -205,7 +204,7 @@ class _Attachment(Budget):
 
     @contextlib.contextmanager
     def _outermost(self) -> Iterator[None]:
-        if self._account.needs_state():
+        if not self._account.try_join(_passes.has_compiled()):
             if self._has_run:
                 self._check_names()
             self._account.join_step(self._state())

@@ -65,7 +65,7 @@ class Budget:
         if not self._close.alive:
             raise RuntimeError("This budget has been removed. Make a new one.")
         native = runtime()
-        if self._account.needs_state():
+        if not self._account.try_join(_passes.has_compiled()):
             self._account.join_step(self._state())
         failed = True
         native.hold_step()

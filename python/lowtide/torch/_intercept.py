@@ -64,13 +64,14 @@ class Bypass:
     def begin(self) -> None:
         for at in self._interceptors:
             module = at._module()
-            if module is not None and module._compiled_call_impl is at:
-                self._removed.append((module.__dict__, at))
-                del module.__dict__["_compiled_call_impl"]
+            if module is not None and (fields := module.__dict__).get("_compiled_call_impl") is at:
+                self._removed.append((fields, at))
+                fields["_compiled_call_impl"] = None
 
     def end(self) -> None:
         for fields, at in self._removed:
-            fields.setdefault("_compiled_call_impl", at)
+            if fields.get("_compiled_call_impl") is None:
+                fields["_compiled_call_impl"] = at
         self._removed.clear()
 
 

@@ -1,14 +1,15 @@
 """Tells the runtime when this thread is in a forward pass or a policy's region."""
 
 import contextlib
+import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from lowtide.torch._runtime import answers, runtime
+from lowtide._warn import warn
+from lowtide.torch._runtime import Answer, answer, runtime
 
 
 class _Thread(threading.local):
@@ -28,6 +29,11 @@ thread = _Thread()
 def is_forward() -> bool:
     """Whether code that runs now makes activations. Checkpointing's second run, in the backward pass, does not."""
     return torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1 and not thread.repeating
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile has run. It would compile again if the thread's dispatch keys changed."""
+    return getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0) > 0
 
 
 def has_foreign_hooks() -> bool:
@@ -64,19 +70,18 @@ def _has_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
-def _hook_late() -> bool:
+@answer("hooks")
+def _hook_late(*_: Any) -> Answer:
     """Hooks form a stack, so those that last until the outermost pass ends can only go in at its bottom."""
     if thread.on_recording is not None:
         thread.on_recording()
+        thread.on_recording = None
     if _has_hooks() or not torch._C._autograd._saved_tensors_hooks_is_enabled() or torch.compiler.is_compiling():
-        return False
+        return "", []
     if thread.unhooked is not None:
         thread.unhooked.enter_context(_hooks())
         thread.unhooked = None
-    return True
-
-
-answers["hooks"] = _hook_late
+    return "installed", []
 
 
 @contextlib.contextmanager
@@ -108,5 +113,5 @@ def region(scope: Any) -> Iterator[None]:
 def warn_of_names(scope: Any) -> str:
     warning: str = scope.take_warning()
     if warning:
-        warnings.warn(warning, stacklevel=3)
+        warn(warning)
     return warning

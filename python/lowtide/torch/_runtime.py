@@ -15,8 +15,11 @@ from lowtide.torch._device import set_cap
 
 _lent: dict[int, Callable[..., Any]] = {}
 _numbers = itertools.count()
-# What the modules above this one answer when the runtime asks a question by its name.
-answers: dict[str, Callable[[], bool]] = {}
+
+# The runtime calls back with a question's name, numbers, texts and tensors. The answer is a text and tensors.
+Answer = tuple[str, list[torch.Tensor]]
+Answerer = Callable[[list[int], list[str], list[torch.Tensor]], Answer]
+_answerers: dict[str, Answerer] = {}
 
 
 class Runtime:
@@ -25,7 +28,7 @@ class Runtime:
     def __init__(self) -> None:
         torch.ops.load_library(str(runtime_library()))
         self._library = torch.library.Library("lowtide", "IMPL")
-        self._library.impl("callback", _callback, "CPU")
+        self._library.impl("callback", lambda what, *details: _answerers[what](*details), "CPU")
         self._native = torch.classes.lowtide.Runtime()
         self._native.connect()
 
@@ -68,26 +71,35 @@ def folder_text(offload_dir: str | os.PathLike[str] | None) -> str:
     return os.path.expanduser(offload_dir)
 
 
-def _callback(
-    what: str, numbers: list[int], texts: list[str], tensors: list[torch.Tensor]
-) -> tuple[str, list[torch.Tensor]]:
-    if what == "repeat":
-        try:
-            return "", _lent[numbers[0]](tensors)
-        except torch.OutOfMemoryError as error:  # The runtime evicts and tries again.
-            return repr(error), []
-    if what in answers:
-        return "yes" if answers[what]() else "", []
-    if what == "cap":
-        return "set" if set_cap(torch.device(texts[0]), None if numbers[0] < 0 else numbers[0]) else "", []
-    if what == "policy":
-        return _ask_policy(_lent[numbers[0]], numbers, texts), []
-    if what == "budget_error":
-        raise BudgetError(texts[0], numbers[0], numbers[1], dict(zip(texts[1:], numbers[2:], strict=True)))
-    raise ValueError(texts[0])
+def answer(what: str) -> Callable[[Answerer], Answerer]:
+    return lambda function: _answerers.setdefault(what, function)
 
 
-def _ask_policy(function: Callable[..., Any], numbers: list[int], texts: list[str]) -> str:
+@answer("repeat")
+def _repeat(numbers: list[int], texts: list[str], tensors: list[torch.Tensor]) -> Answer:
+    try:
+        return "", _lent[numbers[0]](tensors)
+    except torch.OutOfMemoryError as error:  # The runtime evicts and tries again.
+        return repr(error), []
+
+
+@answer("cap")
+def _cap(numbers: list[int], texts: list[str], *_: Any) -> Answer:
+    return "set" if set_cap(torch.device(texts[0]), None if numbers[0] < 0 else numbers[0]) else "", []
+
+
+@answer("policy")
+def _ask_policy(numbers: list[int], texts: list[str], *_: Any) -> Answer:
     op, name, module = texts
     tensor = _core.TensorInfo(op=op, name=name, module=module, bytes=numbers[1])
-    return _core.function_policy(function, "").place(tensor) or ""
+    return _core.function_policy(_lent[numbers[0]], "").place(tensor) or "", []
+
+
+@answer("budget_error")
+def _raise_budget_error(numbers: list[int], texts: list[str], *_: Any) -> Answer:
+    raise BudgetError(texts[0], numbers[0], numbers[1], dict(zip(texts[1:], numbers[2:], strict=True)))
+
+
+@answer("value_error")
+def _raise_value_error(numbers: list[int], texts: list[str], *_: Any) -> Answer:
+    raise ValueError(texts[0])

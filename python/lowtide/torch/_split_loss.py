@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from lowtide import _core
+from lowtide._warn import warn
 from lowtide.torch._blocks import find_blocks, is_sharded
 from lowtide.torch._split_loss_logits import lazy_linear
 
@@ -99,9 +99,9 @@ class Head:
             self._warn(_NOT_LINEAR)
         return result
 
-    def shorten_trl_slices(self, model: torch.nn.Module) -> None:
+    def before_pass(self, model: torch.nn.Module, kwargs: dict[str, Any]) -> None:
         """TRL's fused head never calls the real one. It slices the loss itself, but thousands of tokens at a time."""
-        if not self.is_split or self._has_run:
+        if not self.is_split or self._has_run or not kwargs.get("fused_lm_head"):
             return
         kernel: Any = sys.modules.get("trl.kernels.chunked_logprob")
         head = find_head(model)
@@ -130,4 +130,4 @@ class Head:
         if message not in self._warned:
             self._warned.add(message)
             self._account.note(message)
-            warnings.warn(message, stacklevel=2)
+            warn(message)

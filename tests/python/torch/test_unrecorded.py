@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import lowtide.torch
+from lowtide.torch import _passes
 from lowtide.torch._runtime import runtime
 from support import memory
 from support.memory import MIB
@@ -24,6 +25,12 @@ class Loop(nn.Module):
         for _ in range(trips):
             x = nn.functional.dropout((x @ self.weight).tanh(), 0.1).add_(0.1)
         return x
+
+
+@pytest.fixture(autouse=True, params=["recorder off", "recorder on"])
+def recorder_stays_on(request, monkeypatch):
+    monkeypatch.setattr(_passes, "has_compiled", lambda: request.param == "recorder on")
+    return request.param == "recorder on"
 
 
 def is_unrecorded(budget):
@@ -129,3 +136,45 @@ def test_two_models_share_an_unrecorded_step():
         assert "began unrecorded" in other.report().notes[0]
         calm_down(nn.Sequential(first, second), one)
         assert is_unrecorded(other)
+
+
+def recorder_is_on():
+    return torch._C._dispatch_tls_is_dispatch_key_included(torch._C._parse_dispatch_key("CustomRNGKeyId"))
+
+
+def test_the_inner_ops_of_the_kernel_that_outgrows_the_leeway_stay_unseen(recorder_stays_on):
+    class Normed(Loop):
+        def forward(self, x, rows=1):
+            # The norm's kernel calls other ops after its first allocation, which is a copy of this input.
+            return super().forward(nn.functional.layer_norm(x.expand(rows, -1, -1), (64,)), 20)
+
+    model = Normed()
+    with attached(model, memory.settle() + 400 * MIB) as budget:
+        calm_down(model, budget)
+        assert recorder_is_on() == recorder_stays_on
+        model(torch.randn(2, 64), rows=60_000).sum().backward()
+        ops = [op.name for op in budget.report()._graph.ops if op.name != "input"]
+    assert ops[0] == "aten::mm"
+
+
+def test_small_tensors_of_an_unrecorded_backward_pass_are_held_to_the_budget():
+    model, hoard = Loop(), []
+    limit = memory.settle() + 200 * MIB
+    with attached(model, limit) as budget:
+        calm_down(model, budget)
+        output = model(torch.randn(2, 64))
+        output.register_hook(lambda _: hoard.extend(torch.ones(4096) for _ in range(20_000)))
+        with pytest.raises(lowtide.BudgetError, match="the backward pass"):
+            output.sum().backward()
+        assert memory.peak() <= limit + MIB
+
+
+def test_going_unrecorded_compiles_nothing_again(monkeypatch):
+    monkeypatch.undo()
+    graphs = []
+    model = nn.Sequential(Loop(), nn.Linear(64, 64))
+    model[1].forward = torch.compile(lambda x: x.sin(), backend=lambda graph, _: graphs.append(graph) or graph)
+    with attached(model, AMPLE) as budget:
+        calm_down(model, budget)
+    torch.compiler.reset()
+    assert len(graphs) == 1
