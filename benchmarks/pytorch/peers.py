@@ -1,7 +1,8 @@
 """Races lowtide against its peers on each workload, and writes the figures as JSON for peers_plot.py.
 
 The peers warm up first. lowtide then gets the peak of each tuned eager peer as its budget, so that the two meet at
-equal memory, and the lowest of them once more with offload_dir. Workloads that the file has already are replaced.
+equal memory, and that of torch.compile where it is lower still. One more run has offload_dir and a smaller budget.
+Workloads that the file has already are replaced.
 """
 
 import argparse
@@ -10,25 +11,43 @@ import math
 import statistics
 from pathlib import Path
 
-from race import paired_ratio, race, start
+from race import RefusedError, Worker, paired_ratio, race, start
 
 EAGER = ["plain", "selective", "checkpoint"]
 TUNED = [f"{name}+malloc" for name in EAGER]
 COMPILED = [f"compile={share}+malloc" for share in ("1.0", "0.5", "0.1")]
+DISK_MIB = {"e8": 200, "e35": 320}  # For the others, three quarters of the lowest eager peer's.
 
 
-def measure(workload: str, rounds: int, folder: Path) -> list[dict]:
-    peers = start(workload, [*EAGER, *TUNED, "plain+hoard"], folder, 1) + start(workload, COMPILED, folder, 1)
-    budgets = [math.floor(peer.ask("report")["growth"]) for peer in peers if peer.name in TUNED]
-    names = [*(f"growth={budget}" for budget in budgets), f"growth={min(budgets)}+disk"]
-    ours = start(workload, list(dict.fromkeys(names)), folder, 1)
+def start_ours(workload: str, peers: list[Worker], folder: Path) -> tuple[list[Worker], list[str]]:
+    """The runs of lowtide, and the names of those whose budget it has refused."""
+    peaks = {peer.name: math.floor(peer.ask("report")["growth"]) for peer in peers}
+    eager = [peaks[name] for name in TUNED]
+    names = [f"growth={budget}" for budget in dict.fromkeys([*eager, min(peaks.values())])]
+    names.append(f"growth={DISK_MIB.get(workload, min(eager) * 3 // 4)}+disk")
+    ours, refused = [], []
+    for name in names:
+        try:
+            ours += start(workload, [name], folder, 1)
+        except RefusedError:
+            refused.append(name)
+    return ours, refused
+
+
+def measure(workload: str, rounds: int, folder: Path) -> dict:
+    peers = start(workload, [*EAGER, *TUNED, "plain+hoard", *COMPILED], folder, 1)
+    ours, refused = start_ours(workload, peers, folder)
     race(peers + ours, rounds)
 
     rows = []
     for worker in peers + ours:
         report = worker.ask("report")
         row = {"name": worker.name, "growth_mib": report["growth"], "seconds": statistics.median(worker.times)}
-        row |= {"first_seconds": report["first_s"], "to_plain": paired_ratio(worker.times, peers[0].times)}
+        row |= {
+            "first_seconds": report["first_s"],
+            "times": worker.times,
+            "to_plain": paired_ratio(worker.times, peers[0].times),
+        }
         # Its rival is the roomiest run of lowtide that has no disk and takes no more memory.
         within = [run for run in ours if "disk" not in run.name and run.ask("report")["growth"] <= report["growth"]]
         if worker in peers and within:
@@ -37,7 +56,7 @@ def measure(workload: str, rounds: int, folder: Path) -> list[dict]:
         rows.append(row)
     for worker in peers + ours:
         worker.close()
-    return rows
+    return {"rounds": rounds, "rows": rows, "refused": refused}
 
 
 def main() -> None:
@@ -49,7 +68,7 @@ def main() -> None:
     options = parser.parse_args()
     results = json.loads(options.output.read_text()) if options.output.exists() else {}
     for workload in options.workloads:
-        results[workload] = {"rounds": options.rounds, "rows": measure(workload, options.rounds, options.offload_dir)}
+        results[workload] = measure(workload, options.rounds, options.offload_dir)
         options.output.write_text(json.dumps(results, indent=1))
 
 

@@ -15,6 +15,10 @@ ENVIRONMENTS = {
 }
 
 
+class RefusedError(Exception):
+    """lowtide cannot meet a contender's budget."""
+
+
 class Worker:
     """A contender's process: see contenders.py."""
 
@@ -35,7 +39,11 @@ class Worker:
         line = self._process.stdout.readline()
         if not line:
             sys.exit(f"{self.name} has failed.")
-        return json.loads(line)
+        answer = json.loads(line)
+        if "refused" in answer:
+            self.close()
+            raise RefusedError(f"{self.name}: {answer['refused']}")
+        return answer
 
     def ask(self, request: str) -> dict[str, float]:
         print(request, file=self._process.stdin, flush=True)

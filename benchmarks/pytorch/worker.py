@@ -12,6 +12,7 @@ import transformers
 from contenders import prepare
 from workloads import WORKLOADS
 
+import lowtide
 from lowtide.torch._runtime import runtime
 
 MIB = 2**20
@@ -58,7 +59,11 @@ def main() -> None:
                 }
         else:
             start = time.perf_counter()
-            loss().backward()
+            try:
+                loss().backward()
+            except lowtide.BudgetError as error:
+                print(json.dumps({"refused": str(error)}), flush=True)
+                return
             result = {"seconds": time.perf_counter() - start}
             if first_seconds is None and contender.startswith("compile"):
                 resident = forget_peak()  # The compiler's own memory is not held against it.

@@ -77,6 +77,13 @@ def tiny() -> Workload:
     return _language_model(transformers.GPT2LMHeadModel(config), torch.randint(64, (2, 16)))
 
 
+def tiny_mlp() -> Workload:
+    """The same with hardly any Python between the ops."""
+    layers = (layer for _ in range(200) for layer in (torch.nn.Linear(32, 32), torch.nn.Tanh()))
+    model, batch = torch.nn.Sequential(*layers), torch.randn(16, 32)
+    return model, lambda: model(batch).square().mean()
+
+
 def vit() -> Workload:
     config = transformers.ViTConfig(hidden_size=384, num_attention_heads=6, intermediate_size=1536, num_labels=10)
     return _image_model(transformers.ViTForImageClassification(config))
@@ -106,4 +113,5 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "vit": vit,
     "resnet50": resnet50,
     "tiny": tiny,
+    "tiny-mlp": tiny_mlp,
 }

@@ -19,7 +19,7 @@ def train(model, folder):
     )
     # TRL switches checkpointing on by default, which would recompute every layer whatever the budget.
     arguments = trl.SFTConfig(
-        folder, max_steps=3, bf16=True, use_cpu=True, gradient_checkpointing=False, save_strategy="no", report_to=[]
+        folder, max_steps=3, bf16=True, use_cpu=True, activation_checkpointing=False, save_strategy="no", report_to=[]
     )
     transformers.set_seed(0)
     trl.SFTTrainer(
