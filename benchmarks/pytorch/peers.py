@@ -13,18 +13,26 @@ from pathlib import Path
 
 from race import RefusedError, Worker, paired_ratio, race, start
 
-EAGER = ["plain", "selective", "checkpoint"]
-TUNED = [f"{name}+malloc" for name in EAGER]
-COMPILED = [f"compile={share}+malloc" for share in ("1.0", "0.5", "0.1")]
+KEEPING = ["plain+malloc", "plain+hoard", "compile=1.0+malloc", "compile=1.0+hoard"]
+SAVING = [
+    "selective",
+    "checkpoint",
+    "selective+malloc",
+    "checkpoint+malloc",
+    "compile=0.5+malloc",
+    "compile=0.1+malloc",
+]
+IN_TWO_HEATS = {"e35"}  # All its processes at once would not fit in 24 GiB.
 DISK_MIB = {"e8": 200, "e35": 320}  # For the others, three quarters of the lowest eager peer's.
 
 
 def start_ours(workload: str, peers: list[Worker], folder: Path) -> tuple[list[Worker], list[str]]:
     """The runs of lowtide, and the names of those whose budget it has refused."""
     peaks = {peer.name: math.floor(peer.ask("report")["growth"]) for peer in peers}
-    eager = [peaks[name] for name in TUNED]
+    eager = [peak for name, peak in peaks.items() if name.endswith("+malloc") and not name.startswith("compile")]
     names = [f"growth={budget}" for budget in dict.fromkeys([*eager, min(peaks.values())])]
-    names.append(f"growth={DISK_MIB.get(workload, min(eager) * 3 // 4)}+disk")
+    if "checkpoint" in peaks:
+        names.append(f"growth={DISK_MIB.get(workload, min(eager) * 3 // 4)}+disk")
     ours, refused = [], []
     for name in names:
         try:
@@ -34,28 +42,37 @@ def start_ours(workload: str, peers: list[Worker], folder: Path) -> tuple[list[W
     return ours, refused
 
 
-def measure(workload: str, rounds: int, folder: Path) -> dict:
-    peers = start(workload, [*EAGER, *TUNED, "plain+hoard", *COMPILED], folder, 1)
+def run_heat(workload: str, names: list[str], rounds: int, folder: Path) -> tuple[list[dict], list[str]]:
+    """Every heat has a plain run of its own, which is its first row."""
+    peers = start(workload, ["plain", *names], folder, 1)
+    for peer in peers:
+        if peer.name.startswith("compile"):
+            peer.ask("step")  # Its memory counts from its second step.
     ours, refused = start_ours(workload, peers, folder)
     race(peers + ours, rounds)
 
+    reports = {worker: worker.ask("report") for worker in peers + ours}
     rows = []
-    for worker in peers + ours:
-        report = worker.ask("report")
-        row = {"name": worker.name, "growth_mib": report["growth"], "seconds": statistics.median(worker.times)}
-        row |= {
-            "first_seconds": report["first_s"],
-            "times": worker.times,
-            "to_plain": paired_ratio(worker.times, peers[0].times),
-        }
+    for worker, report in reports.items():
+        row = {"name": worker.name, "growth_mib": report["growth"], "first_seconds": report["first_s"]}
+        row |= {"seconds": statistics.median(worker.times), "times": worker.times}
+        row |= {"to_plain": paired_ratio(worker.times, peers[0].times)}
         # Its rival is the roomiest run of lowtide that has no disk and takes no more memory.
-        within = [run for run in ours if "disk" not in run.name and run.ask("report")["growth"] <= report["growth"]]
+        within = [run for run in ours if "disk" not in run.name and reports[run]["growth"] <= report["growth"]]
         if worker in peers and within:
-            rival = max(within, key=lambda run: run.ask("report")["growth"])
+            rival = max(within, key=lambda run: reports[run]["growth"])
             row |= {"rival": rival.name, "rival_ratio": paired_ratio(rival.times, worker.times)}
         rows.append(row)
-    for worker in peers + ours:
         worker.close()
+    return rows, refused
+
+
+def measure(workload: str, rounds: int, folder: Path) -> dict:
+    rows, refused = [], []
+    for names in [KEEPING, SAVING] if workload in IN_TWO_HEATS else [KEEPING + SAVING]:
+        heat_rows, heat_refused = run_heat(workload, names, rounds, folder)
+        rows += heat_rows[1:] if rows else heat_rows
+        refused += heat_refused
     return {"rounds": rounds, "rows": rows, "refused": refused}
 
 

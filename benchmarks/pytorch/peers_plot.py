@@ -39,7 +39,7 @@ def draw(axes: plt.Axes, title: str, rows: list[dict]) -> None:
     axes.grid(alpha=0.2)
 
 
-def print_table(title: str, rounds: int, rows: list[dict]) -> None:
+def print_table(title: str, rounds: int, rows: list[dict], refused: list[str]) -> None:
     print(
         f"| {title}, {rounds} rounds | Growth, MiB | Time / plain | lowtide / this, in no more memory |\n{'|---' * 4}|"
     )
@@ -51,6 +51,8 @@ def print_table(title: str, rounds: int, rows: list[dict]) -> None:
         if row["name"] == "plain":
             cells[0] = f"1 ({row['seconds']:.2f} s)"
         print(f"| `{row['name']}`{note} | {row['growth_mib']:,.0f} | {' | '.join(cells)} |")
+    for name in refused:
+        print(f"| `{name}` | `BudgetError` | | |")
     print()
 
 
@@ -65,7 +67,7 @@ def main() -> None:
     figure, grid = plt.subplots(lines, 3, figsize=(10, 2.7 * lines), layout="constrained")
     for axes, (workload, result) in zip(grid.flat, results.items(), strict=False):
         draw(axes, TITLES.get(workload, workload), result["rows"])
-        print_table(TITLES.get(workload, workload), result["rounds"], result["rows"])
+        print_table(TITLES.get(workload, workload), **result)
     for axes in grid.flat[len(results) :]:
         axes.axis("off")
     title = "Hollow: default malloc. Bars: 95% intervals."

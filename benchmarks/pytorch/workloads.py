@@ -98,7 +98,7 @@ def _language_model(model: torch.nn.Module, tokens: torch.Tensor) -> Workload:
 
 
 def _image_model(model: torch.nn.Module) -> Workload:
-    images, labels = torch.randn(8, 3, 224, 224), torch.randint(10, (8,))
+    images, labels = torch.randn(4, 3, 224, 224), torch.randint(10, (4,))
     return model, lambda: model(pixel_values=images, labels=labels).loss
 
 

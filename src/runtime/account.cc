@@ -12,8 +12,6 @@
 namespace lowtide::runtime {
 namespace {
 
-constexpr const char* rest_of_process = "interpreter, libraries and other data";
-
 std::vector<MemoryPart> split_level(const ModelBytes& model, const MemoryLevel& level, const char* held_name) {
   std::vector<MemoryPart> parts{{"parameters", model.parameters},
                                 {"gradients", model.gradients},
@@ -25,7 +23,7 @@ std::vector<MemoryPart> split_level(const ModelBytes& model, const MemoryLevel& 
     part.bytes = std::min(part.bytes, rest);
     rest -= part.bytes;
   }
-  parts.push_back({rest_of_process, rest});
+  parts.push_back({model.on_cpu ? "interpreter, libraries and other data" : "other tensors and fragmentation", rest});
   return parts;
 }
 
@@ -105,9 +103,11 @@ BudgetError make_budget_error(const Account& account, const ModelBytes& model, c
   std::string advice = "Raise the budget";
   if (state_decides || activations == 0) {
     advice += ", or use a smaller model, fewer trained parameters or a narrower number type.";
+  } else if (account.disk || level.held_bytes == 0) {
+    advice += " or make the batch smaller.";
   } else {
-    advice += account.disk || level.held_bytes == 0 ? " or make the batch smaller."
-                                                    : ", make the batch smaller, or give offload_dir.";
+    advice += model.on_cpu ? ", make the batch smaller, or give offload_dir."
+                           : ", make the batch smaller, raise host_budget, or give offload_dir.";
   }
   const std::string splitting = step::split_loss_advice(account.logits_bytes, activations);
   if (!state_decides && !splitting.empty()) advice += " " + splitting;

@@ -35,6 +35,7 @@ struct ModelBytes {
   std::int64_t gradients = 0;
   std::int64_t gradients_to_come = 0;
   std::int64_t optimizer_state = 0;
+  bool on_cpu = true;
 };
 
 // One step, as far as it has got.

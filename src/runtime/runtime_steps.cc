@@ -384,7 +384,7 @@ const Account* Runtime::tightest() const {
 }
 
 ModelBytes Runtime::model_bytes() const {
-  ModelBytes sum;
+  ModelBytes sum{.on_cpu = device_.is_cpu()};
   for (const AccountPtr& member : members_) {
     sum.parameters += member->model.parameters;
     sum.gradients += member->model.gradients;
