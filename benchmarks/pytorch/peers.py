@@ -13,6 +13,7 @@ from pathlib import Path
 
 from race import RefusedError, Worker, paired_ratio, race, start
 
+# Two heats, since the processes of all contenders at once would not fit in 24 GiB.
 KEEPING = ["plain+malloc", "plain+hoard", "compile=1.0+malloc", "compile=1.0+hoard"]
 SAVING = [
     "selective",
@@ -22,7 +23,6 @@ SAVING = [
     "compile=0.5+malloc",
     "compile=0.1+malloc",
 ]
-IN_TWO_HEATS = {"e35"}  # All its processes at once would not fit in 24 GiB.
 DISK_MIB = {"e8": 200, "e35": 320}  # For the others, three quarters of the lowest eager peer's.
 
 
@@ -55,8 +55,7 @@ def run_heat(workload: str, names: list[str], rounds: int, folder: Path) -> tupl
     rows = []
     for worker, report in reports.items():
         row = {"name": worker.name, "growth_mib": report["growth"], "first_seconds": report["first_s"]}
-        row |= {"seconds": statistics.median(worker.times), "times": worker.times}
-        row |= {"to_plain": paired_ratio(worker.times, peers[0].times)}
+        row |= {"seconds": statistics.median(worker.times), "to_plain": paired_ratio(worker.times, peers[0].times)}
         # Its rival is the roomiest run of lowtide that has no disk and takes no more memory.
         within = [run for run in ours if "disk" not in run.name and reports[run]["growth"] <= report["growth"]]
         if worker in peers and within:
@@ -69,7 +68,7 @@ def run_heat(workload: str, names: list[str], rounds: int, folder: Path) -> tupl
 
 def measure(workload: str, rounds: int, folder: Path) -> dict:
     rows, refused = [], []
-    for names in [KEEPING, SAVING] if workload in IN_TWO_HEATS else [KEEPING + SAVING]:
+    for names in (KEEPING, SAVING):
         heat_rows, heat_refused = run_heat(workload, names, rounds, folder)
         rows += heat_rows[1:] if rows else heat_rows
         refused += heat_refused
@@ -81,12 +80,12 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=["e8", "e35", "gpt2", "vit", "resnet50"])
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--offload-dir", type=Path, default=Path("build"))
-    parser.add_argument("--output", type=Path, default=Path("build/peers.json"))
+    parser.add_argument("--output", type=Path, default=Path(__file__).with_suffix(".json"))
     options = parser.parse_args()
     results = json.loads(options.output.read_text()) if options.output.exists() else {}
     for workload in options.workloads:
         results[workload] = measure(workload, options.rounds, options.offload_dir)
-        options.output.write_text(json.dumps(results, indent=1))
+        options.output.write_text(json.dumps(results, indent=1) + "\n")
 
 
 if __name__ == "__main__":

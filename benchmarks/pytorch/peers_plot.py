@@ -58,7 +58,7 @@ def print_table(title: str, rounds: int, rows: list[dict], refused: list[str]) -
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("figures", type=Path, nargs="?", default=Path("build/peers.json"))
+    parser.add_argument("figures", type=Path, nargs="?", default=Path(__file__).with_name("peers.json"))
     parser.add_argument("--output", type=Path, default=Path("docs/peers.svg"))
     options = parser.parse_args()
     results = json.loads(options.figures.read_text())
