@@ -49,7 +49,8 @@ def run_heat(workload: str, names: list[str], rounds: int, folder: Path) -> tupl
         if peer.name.startswith("compile"):
             peer.ask("step")  # Its memory counts from its second step.
     ours, refused = start_ours(workload, peers, folder)
-    race(peers + ours, rounds)
+    race(peers + ours, rounds, refused)
+    ours = [run for run in ours if run.name not in refused]
 
     reports = {worker: worker.ask("report") for worker in peers + ours}
     rows = []

@@ -64,10 +64,17 @@ def start(workload: str, contenders: list[str], folder: Path, warm_up: int) -> l
     return workers
 
 
-def race(workers: list[Worker], rounds: int) -> None:
+def race(workers: list[Worker], rounds: int, refused: list[str] | None = None) -> None:
+    """With `refused`, a contender whose budget cannot be met is named there and leaves the race."""
     for number in range(rounds):
         for worker in workers if number % 2 else reversed(workers):
-            worker.times.append(worker.ask("step")["seconds"])
+            try:
+                if worker.name not in (refused or ()):
+                    worker.times.append(worker.ask("step")["seconds"])
+            except RefusedError:
+                if refused is None:
+                    raise
+                refused.append(worker.name)
         if sys.stderr.isatty():
             print(f"round {number + 1} of {rounds}", end="\r", file=sys.stderr)
 
