@@ -1,8 +1,7 @@
 """Races lowtide against its peers on each workload, and writes the figures as JSON for peers_plot.py.
 
-The peers warm up first. lowtide then gets the peak of each tuned eager peer as its budget, so that the two meet at
-equal memory, and that of torch.compile where it is lower still. One more run has offload_dir and a smaller budget.
-Workloads that the file has already are replaced.
+The peers warm up first. lowtide then gets their peaks as its budgets, so that the two meet at equal memory. One more
+run has offload_dir and a smaller budget. Workloads that the file has already are replaced.
 """
 
 import argparse
@@ -13,26 +12,26 @@ from pathlib import Path
 
 from race import RefusedError, Worker, paired_ratio, race, start
 
-# Two heats, since the processes of all contenders at once would not fit in 24 GiB.
-KEEPING = ["plain+malloc", "plain+hoard", "compile=1.0+malloc", "compile=1.0+hoard"]
-SAVING = [
-    "selective",
-    "checkpoint",
-    "selective+malloc",
-    "checkpoint+malloc",
-    "compile=0.5+malloc",
-    "compile=0.1+malloc",
+# The processes of all contenders at once would not fit in 24 GiB.
+HEATS = [
+    ["plain+malloc", "plain+hoard", "compile=1.0+malloc", "compile=1.0+hoard"],
+    ["selective", "selective+malloc", "compile=0.5+malloc"],
+    ["checkpoint", "checkpoint+malloc", "compile=0.1+malloc"],
 ]
-DISK_MIB = {"e8": 200, "e35": 320}  # For the others, three quarters of the lowest eager peer's.
+DISK_MIB = {"e8": 200, "e35": 320}  # For the others, three quarters of tuned checkpointing's.
 
 
 def start_ours(workload: str, peers: list[Worker], folder: Path) -> tuple[list[Worker], list[str]]:
     """The runs of lowtide, and the names of those whose budget it has refused."""
     peaks = {peer.name: math.floor(peer.ask("report")["growth"]) for peer in peers}
-    eager = [peak for name, peak in peaks.items() if name.endswith("+malloc") and not name.startswith("compile")]
-    names = [f"growth={budget}" for budget in dict.fromkeys([*eager, min(peaks.values())])]
-    if "checkpoint" in peaks:
-        names.append(f"growth={DISK_MIB.get(workload, min(eager) * 3 // 4)}+disk")
+    budgets: list[int] = []
+    # Plain and hoarding runs hold freed pages, of which lowtide has no use. A peak just above another shares its run.
+    for peak in sorted(peak for name, peak in peaks.items() if name != "plain" and "hoard" not in name):
+        if not budgets or peak > 1.1 * budgets[-1]:
+            budgets.append(peak)
+    names = [f"growth={budget}" for budget in budgets]
+    if tuned := peaks.get("checkpoint+malloc"):
+        names.append(f"growth={DISK_MIB.get(workload, tuned * 3 // 4)}+disk")
     ours, refused = [], []
     for name in names:
         try:
@@ -69,7 +68,7 @@ def run_heat(workload: str, names: list[str], rounds: int, folder: Path) -> tupl
 
 def measure(workload: str, rounds: int, folder: Path) -> dict:
     rows, refused = [], []
-    for names in (KEEPING, SAVING):
+    for names in HEATS:
         heat_rows, heat_refused = run_heat(workload, names, rounds, folder)
         rows += heat_rows[1:] if rows else heat_rows
         refused += heat_refused

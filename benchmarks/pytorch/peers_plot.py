@@ -19,6 +19,8 @@ OURS = "#0072b2"
 
 def draw(axes: plt.Axes, title: str, rows: list[dict]) -> None:
     def points(chosen: list[dict], **style: object) -> None:
+        if not chosen:
+            return
         chosen = sorted(chosen, key=lambda row: row["growth_mib"])
         median, low, high = zip(*(row["to_plain"] for row in chosen), strict=True)
         memory = [row["growth_mib"] for row in chosen]
@@ -27,9 +29,9 @@ def draw(axes: plt.Axes, title: str, rows: list[dict]) -> None:
 
     for start, (label, color, marker) in PEERS.items():
         for tuned in (True, False):
-            if chosen := [row for row in rows if row["name"].startswith(start) and ("+" in row["name"]) == tuned]:
-                style = {"label": label} if tuned else {"markerfacecolor": "white"}
-                points(chosen, color=color, marker=marker, linestyle="", **style)
+            chosen = [row for row in rows if row["name"].startswith(start) and ("+" in row["name"]) == tuned]
+            style = {"label": label} if tuned else {"markerfacecolor": "white"}
+            points(chosen, color=color, marker=marker, linestyle="", **style)
     ours = [row for row in rows if row["name"].startswith("growth")]
     points([row for row in ours if "disk" not in row["name"]], color=OURS, marker="o", linewidth=2, label="lowtide")
     disk = [row for row in ours if "disk" in row["name"]]
@@ -48,6 +50,8 @@ def print_table(title: str, rounds: int, rows: list[dict], refused: list[str]) -
             "{:.2f} ({:.2f} to {:.2f})".format(*row[key]) if key in row else "" for key in ("to_plain", "rival_ratio")
         ]
         note = f", {row['first_seconds']:.0f} s to compile" if row["name"].startswith("compile") else ""
+        if "rival" in row:
+            cells[1] += f" by `{row['rival']}`"
         if row["name"] == "plain":
             cells[0] = f"1 ({row['seconds']:.2f} s)"
         print(f"| `{row['name']}`{note} | {row['growth_mib']:,.0f} | {' | '.join(cells)} |")
@@ -64,13 +68,13 @@ def main() -> None:
     results = json.loads(options.figures.read_text())
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "lowtide", "font.size": 9})
     lines = len(results) // 3 + 1
-    figure, grid = plt.subplots(lines, 3, figsize=(10, 2.7 * lines), layout="constrained")
+    figure, grid = plt.subplots(lines, 3, figsize=(10, 2.9 * lines), layout="constrained")
     for axes, (workload, result) in zip(grid.flat, results.items(), strict=False):
         draw(axes, TITLES.get(workload, workload), result["rows"])
         print_table(TITLES.get(workload, workload), **result)
     for axes in grid.flat[len(results) :]:
         axes.axis("off")
-    title = "Hollow: default malloc. Bars: 95% intervals."
+    title = "Hollow: default malloc. Filled: tuned.\nBars: 95% intervals."
     grid.flat[-1].legend(*grid.flat[0].get_legend_handles_labels(), loc="center", frameon=False, title=title)
     figure.savefig(options.output, metadata={"Date": None})
 
