@@ -151,6 +151,9 @@ void Keeper::start_write(LiveValue& value) {
   }
   transfers_.start_write(value, store);
   if (in_trace(value)) trace_->log(PlanStep::Kind::offload, value.traced_value);
+  // What a policy has sent away is reported so, even if it is needed again before its copy is done.
+  if (in_trace(value) && value.placement == Placement::offload)
+    trace_->set_fate(value.traced_value, Placement::offload);
   if (value.placement && own) return limit_queued_writes(value.bytes);
   // Without a budget nothing else would stop the forward pass from running ahead of the disk.
   if (value.placement && transfers_.writing_bytes() > most_writing_by_policy + value.bytes) {
