@@ -179,7 +179,6 @@ bool end_call(RuntimeRef /*self*/, const Tensors& results, std::int64_t repeat) 
 
 void bind_passes(torch::class_<PyRuntime>& runtime) {
   runtime.def("pack", [](RuntimeRef, const at::Tensor& tensor) { return c10::make_intrusive<PySaved>(tensor); })
-      .def("unpack", [](RuntimeRef, const c10::intrusive_ptr<PySaved>& packed) { return packed->saved.unpack(); })
       .def("enter_forward",
            [](RuntimeRef) {
              locked([](Runtime& r) { r.enter_forward(); });
@@ -236,7 +235,9 @@ void bind_probes(torch::class_<PyRuntime>& runtime) {
 
 TORCH_LIBRARY(lowtide, library) {
   library.def("callback(str what, int[] numbers, str[] texts, Tensor[] tensors) -> (str, Tensor[])");
-  library.class_<PySaved>("Saved");
+  // Passing the object as an argument instead would cost a C++ exception inside torch at every call.
+  library.class_<PySaved>("Saved").def("unpack",
+                                       [](const c10::intrusive_ptr<PySaved>& self) { return self->saved.unpack(); });
   library.class_<PyScope>("Scope")
       .def(torch::init<std::string, std::vector<std::int64_t>, std::string>())
       .def("take_warning",

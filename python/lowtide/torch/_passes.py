@@ -1,6 +1,7 @@
 """Tells the runtime when this thread is in a forward pass or a policy's region."""
 
 import contextlib
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -90,7 +91,7 @@ def _hooks() -> Iterator[None]:
     if not torch._C._autograd._saved_tensors_hooks_is_enabled():
         raise RuntimeError(f"{advice} Use torch.autograd.grad, or remove() the budget first.")
     try:
-        with torch.autograd.graph.saved_tensors_hooks(runtime().pack, runtime().unpack):
+        with torch.autograd.graph.saved_tensors_hooks(runtime().pack, operator.methodcaller("unpack")):
             yield
     except RuntimeError as error:
         if "support saved tensor hooks" in str(error):
