@@ -13,6 +13,7 @@
 #include "runtime/pool_allocator.h"
 #include "runtime/recorder.h"
 #include "runtime/runtime.h"
+#include "step/idle_room.h"
 #include "step/margin.h"
 #include "step/stopwatch.h"
 
@@ -28,9 +29,16 @@ constexpr std::int64_t least_margin_bytes = mebibyte;
 constexpr std::int64_t measured_bytes = 256 << 10;
 constexpr std::int64_t small_op_bytes = 4 << 10;
 constexpr std::int64_t heap_growth_before_trim = 16 * mebibyte;
-constexpr std::int64_t most_idle_room = 64 * mebibyte;
 constexpr std::size_t load_chunk_bytes = 2 * mebibyte;
 constexpr std::size_t most_loaded = 100'000;
+
+// Between steps, tensors take the pool's free pages before any new ones.
+class IdleGate final : public AllocationGate {
+  void notice(std::int64_t /*bytes*/) override {}
+  std::int64_t admit(std::int64_t bytes) override {
+    return bytes <= page_pool().free_bytes() ? 0 : PagePool::unlimited;
+  }
+};
 
 class CpuGovernor final : public Governor, AllocationGate {
  public:
@@ -46,26 +54,27 @@ class CpuGovernor final : public Governor, AllocationGate {
     limit_ = limit_bytes.value_or(PagePool::unlimited);
     refuse_ = std::move(refuse);
     scratch_ = 0;
-    if (!std::exchange(running_, true)) system_peak_ = platform::peak_resident_bytes();
+    if (!std::exchange(running_, true)) {
+      system_peak_ = platform::peak_resident_bytes();
+      end_gap();
+    }
     set_allocation_gate(this);
   }
 
   void stop() override {
     if (!running_) return;
-    set_allocation_gate(nullptr);
+    set_allocation_gate(limited() ? &idle_gate_ : nullptr);
     peak_ = peak();
     running_ = false;
-    // Whatever the program does between steps needs room too, and cannot take it from the pool.
-    if (limited()) {
-      const std::int64_t wanted = std::min(most_idle_room, (limit_ - used()) / 4);
-      pool_.give_back(wanted - (limit_ - platform::resident_bytes()));
-    }
+    if (limited()) begin_gap();
     limit_ = PagePool::unlimited;
   }
 
   void retire() override {
     use_page_pool(false);
     loaded_.clear();
+    gap_.reset();
+    idle_room_ = {};
   }
 
   void make_room(std::int64_t bytes) override { pool_.give_back(bytes - clear_room(bytes)); }
@@ -77,7 +86,7 @@ class CpuGovernor final : public Governor, AllocationGate {
     if (measuring_ && limited()) {
       scratch_ = margin_.expect(info.name, operand_bytes, info.greedy);
       make_room(0);
-      faulted_ = platform::faulted_bytes() - pool_.faulted_bytes();
+      faulted_ = faulted_outside();
       outside_ = platform::resident_bytes() - pool_.live_bytes() - pool_.free_bytes();
     }
     stalled_ = 0;
@@ -96,7 +105,7 @@ class CpuGovernor final : public Governor, AllocationGate {
     peak_.bytes = std::max(peak_.bytes, resident);
     if (measuring_ && limited()) {
       // Scratch that has come and gone shows only in the page faults that it has caused.
-      const std::int64_t faulted = platform::faulted_bytes() - pool_.faulted_bytes() - faulted_;
+      const std::int64_t faulted = faulted_outside() - faulted_;
       const std::int64_t stayed = *use.used_bytes - pool_.live_bytes() - outside_;
       margin_.observe(info.name, operand_bytes, std::max(faulted, stayed));
       use.workspace_bytes += margin_.known(info.name, operand_bytes);
@@ -131,8 +140,9 @@ class CpuGovernor final : public Governor, AllocationGate {
   [[nodiscard]] Peak peak() override {
     if (!running_) return peak_;
     // A peak from before the step says nothing about it.
-    const std::int64_t system_peak = platform::peak_resident_bytes();
-    peak_.bytes = std::max({peak_.bytes, platform::resident_bytes(), system_peak > system_peak_ ? system_peak : 0});
+    system_peak_now_ = platform::peak_resident_bytes();
+    if (system_peak_now_ > system_peak_) peak_.bytes = std::max(peak_.bytes, system_peak_now_);
+    peak_.bytes = std::max(peak_.bytes, platform::resident_bytes());
     note_level(used(), 0);
     return peak_;
   }
@@ -143,6 +153,27 @@ class CpuGovernor final : public Governor, AllocationGate {
   }
 
  private:
+  struct GapStart {
+    std::int64_t resident_bytes = 0;
+    std::int64_t system_peak_bytes = 0;
+    std::int64_t faulted_bytes = 0;
+  };
+
+  void begin_gap() {
+    pool_.give_back(idle_room_.wanted(limit_ - used()) - (limit_ - platform::resident_bytes()));
+    gap_ = {platform::resident_bytes(), system_peak_now_, faulted_outside()};
+  }
+
+  void end_gap() {
+    const std::optional<GapStart> gap = std::exchange(gap_, std::nullopt);
+    if (!gap) return;
+    const std::int64_t faulted = faulted_outside() - gap->faulted_bytes;
+    const std::int64_t grown = system_peak_ > gap->system_peak_bytes ? system_peak_ - gap->resident_bytes : 0;
+    // A fault counts as one small page, but may have brought in a huge one.
+    const auto pages_in_huge = static_cast<std::int64_t>(platform::huge_page_bytes / platform::page_bytes());
+    idle_room_.observe({std::max(faulted, grown), faulted * pages_in_huge});
+  }
+
   void notice(std::int64_t bytes) override {
     if (this_thread().watched) Runtime::get().note_allocation(bytes);
   }
@@ -213,6 +244,7 @@ class CpuGovernor final : public Governor, AllocationGate {
 
   [[nodiscard]] bool limited() const { return limit_ != PagePool::unlimited; }
   [[nodiscard]] std::int64_t used() const { return platform::resident_bytes() - pool_.free_bytes(); }
+  [[nodiscard]] std::int64_t faulted_outside() const { return platform::faulted_bytes() - pool_.faulted_bytes(); }
   [[nodiscard]] std::int64_t soft_limit() const { return limit_ - step::ScratchMargin::standing(limit_) - scratch_; }
 
   step::Keeper& keeper_;
@@ -222,11 +254,16 @@ class CpuGovernor final : public Governor, AllocationGate {
   Refuse refuse_;
   bool running_ = false;
   Peak peak_;
-  std::int64_t system_peak_ = 0;
+  std::int64_t system_peak_ = 0;  // When the step began.
+  std::int64_t system_peak_now_ = 0;
   std::int64_t live_at_reset_ = 0;
   std::int64_t heap_after_trim_ = 0;
   std::int64_t small_freed_ = 0;
   std::unordered_set<const void*> loaded_;
+
+  IdleGate idle_gate_;
+  step::IdleRoom idle_room_;
+  std::optional<GapStart> gap_;
 
   // Of the op that is running.
   bool measuring_ = false;

@@ -1,5 +1,6 @@
 """A real budget: the same bits as a plain run, within the bytes that the kernel counts."""
 
+import numpy
 import pytest
 import torch
 
@@ -39,6 +40,27 @@ def test_offloading_gives_the_same_bits(make, disk):
     reports = run_within(make, 0.4, offload_dir=disk)
     assert all(evicted_bytes(report) > 0 for report in reports)
     assert any(report.offloaded_bytes > 0 and report.write_bytes_per_second > 0 for report in reports)
+
+
+def steps_with_gaps(in_gap, steps):
+    """Returns by how much the peak has stayed under a budget that binds."""
+    model = torch.nn.Sequential(*(torch.nn.Tanh() for _ in range(80)))
+    batch = torch.ones(2**20, requires_grad=True)
+    limit = memory.settle() + 240 * MIB
+    with attached(model, limit) as budget:
+        for step in range(steps):
+            model(batch).sum().backward()
+            in_gap(step)
+        assert budget.report().recomputed_bytes > 0
+    return limit - memory.peak()
+
+
+def test_other_libraries_have_room_between_steps():
+    assert steps_with_gaps(lambda step: numpy.ones(40 * MIB, "uint8"), 8) >= 0
+
+
+def test_small_tensors_between_steps_take_the_free_pages():
+    assert steps_with_gaps(lambda step: [torch.ones(MIB // 4) for _ in range(150)], 3) >= 0
 
 
 def test_a_tied_weight_has_two_gradients_at_once_and_not_three():
