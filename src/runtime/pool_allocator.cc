@@ -5,7 +5,8 @@
 #include <pthread.h>
 
 #include <atomic>
-#include <cstdlib>
+
+#include "runtime/kernel_caches.h"
 
 namespace lowtide::runtime {
 namespace {
@@ -61,9 +62,7 @@ void after_fork_in_child() {
 }
 
 bool install_allocator() {
-  // oneDNN keeps about half a MiB per shape, outside any allocator, for 1,024 shapes by default.
-  setenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128", 0);
-  setenv("LRU_CACHE_CAPACITY", "64", 0);
+  cap_kernel_caches({});
   pthread_atfork(
       before_fork, [] { page_pool().unlock(); }, after_fork_in_child);
   c10::SetCPUAllocator(new PoolAllocator, 1);

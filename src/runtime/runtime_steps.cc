@@ -8,6 +8,7 @@
 #include "lowtide/bytes.h"
 #include "runtime/accelerator.h"
 #include "runtime/autograd.h"
+#include "runtime/kernel_caches.h"
 #include "runtime/layout.h"
 #include "runtime/pool_allocator.h"
 #include "runtime/recorder.h"
@@ -112,6 +113,7 @@ void Runtime::join_step(const AccountPtr& account, const std::vector<at::Tensor>
   if (!account->budget.empty() && !account->budget_bytes) {
     account->budget_bytes = parse_budget(account->budget, governor.available_bytes());
   }
+  if (account->steps == 0) cap_kernel_caches(state);
   measure_model(state, *device, account->model);
   if (!open_) open_step(*device);
   start_recording();
