@@ -14,7 +14,8 @@ from race import RefusedError, Worker, paired_ratio, race, start
 
 # The processes of all contenders at once would not fit in 24 GiB.
 HEATS = [
-    ["plain+malloc", "plain+hoard", "compile=1.0+malloc", "compile=1.0+hoard"],
+    ["plain+hoard", "compile=1.0+hoard"],
+    ["plain+malloc", "compile=1.0+malloc"],
     ["selective", "selective+malloc", "compile=0.5+malloc"],
     ["checkpoint", "checkpoint+malloc", "compile=0.1+malloc"],
 ]
@@ -25,8 +26,8 @@ def start_ours(workload: str, peers: list[Worker], folder: Path) -> tuple[list[W
     """The runs of lowtide, and the names of those whose budget it has refused."""
     peaks = {peer.name: math.floor(peer.ask("report")["growth"]) for peer in peers}
     budgets: list[int] = []
-    # Plain and hoarding runs hold freed pages, of which lowtide has no use. A peak just above another shares its run.
-    for peak in sorted(peak for name, peak in peaks.items() if name != "plain" and "hoard" not in name):
+    # A peak just above another shares its run. That of `plain` lies beside that of `plain+hoard`.
+    for peak in sorted(peak for name, peak in peaks.items() if name != "plain"):
         if not budgets or peak > 1.1 * budgets[-1]:
             budgets.append(peak)
     names = [f"growth={budget}" for budget in budgets]
