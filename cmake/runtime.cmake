@@ -8,7 +8,12 @@ foreach(prefix IN LISTS CMAKE_PREFIX_PATH)
 endforeach()
 find_path(LOWTIDE_TORCH_INCLUDE_DIR ATen/ATen.h HINTS ${torch_hints} PATH_SUFFIXES include NO_DEFAULT_PATH)
 if(NOT LOWTIDE_TORCH_INCLUDE_DIR AND NOT LOWTIDE_TORCH_ROOT)
-  find_program(LOWTIDE_PYTHON NAMES python3 python HINTS "${LOWTIDE_ROOT}/../../../../../bin")
+  # A wheel prefers the Python of its own environment. From anywhere else, as many levels up would be /bin.
+  set(wheel_bin "")
+  if("${LOWTIDE_ROOT}" MATCHES "/lib[^/]*/python[^/]*/[a-z]+-packages/")
+    set(wheel_bin "${LOWTIDE_ROOT}/../../../../../bin")
+  endif()
+  find_program(LOWTIDE_PYTHON NAMES python3 python HINTS ${wheel_bin})
   execute_process(
     COMMAND "${LOWTIDE_PYTHON}" -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
     OUTPUT_VARIABLE python_torch OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
